@@ -1,0 +1,197 @@
+"""Reports on the compiled GPU kernels, without a GPU, and fails on a spill or a lost vector load.
+
+    python -m bench.static_report [--backends cuda triton] [--arch 80 90] [--json FILE]
+
+The table has each primitive at width 128, with constant weights and one rate.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+import dropmessage_kernels as dm
+from dropmessage_kernels import backends
+from dropmessage_kernels.backends.triton import INTERPRETED, Triton
+
+from .sass import Kernel, load_widths, read_kernels
+from .tables import markdown
+
+CUDA_SOURCES = Path(__file__).parents[1] / "csrc" / "cuda"
+DTYPES = {"float32": "float", "bfloat16": "__nv_bfloat16"}
+MOST_INSTRUCTIONS = 12
+"""For each message element, in the hot loop of the CUDA sum."""
+CUDA_IN_FLIGHT = 4
+
+
+@dataclass
+class Row:
+    backend: str
+    arch: int
+    kernel: str
+    dtype: str
+    registers: int
+    spills: int
+    loads: dict[int, int]  # bits: count, in the hot loop
+    per_element: float
+    problems: list[str] = field(default_factory=list)
+
+
+def describe(backend: str, arch: int, name: str, dtype: str, kernel: Kernel, edges: int) -> Row:
+    """`edges` are those in one turn of the hot loop, of which a thread takes 8 columns each."""
+    loop = kernel.hot_loop()
+    loads = dict(sorted(load_widths(loop).items(), reverse=True))
+    per_element = round(len(loop) / (8 * edges), 2)
+    row = Row(backend, arch, name, dtype, kernel.registers, kernel.spills, loads, per_element)
+    if loads.get(128, 0) * 16 < edges * 8 * getattr(torch, dtype).itemsize:
+        row.problems.append("the gather is not all 128-bit loads")
+    if backend == "cuda" and name == "sum" and per_element > MOST_INSTRUCTIONS:
+        row.problems.append(f"more than {MOST_INSTRUCTIONS} instructions for each element")
+    return row
+
+
+def spilling(kernels: list[Kernel], where: str) -> list[str]:
+    return [f"{where}: {k.name} uses local memory" for k in kernels if k.spills or k.stack_bytes]
+
+
+def report_cuda(arch: int, folder: Path) -> tuple[list[Row], list[str]]:
+    def build(source: Path) -> list[Kernel]:
+        cubin = folder / f"{source.stem}.cubin"
+        command = ["nvcc", "-std=c++17", "-O3", f"-arch=sm_{arch}", "-cubin", source, "-o", cubin]
+        subprocess.run(list(map(str, command)), check=True)
+        return read_kernels(cubin)
+
+    with ThreadPoolExecutor() as pool:
+        kernels = [k for some in pool.map(build, sorted(CUDA_SOURCES.glob("*.cu"))) for k in some]
+    rows = []
+    for name, pattern in {
+        "sum": r"gather_reduce_kernel<{}, \(dm::Kind\)0, true>",
+        "max": r"gather_reduce_kernel<{}, \(dm::Kind\)2, true>",
+        "softmax": r"gather_reduce_kernel<{}, \(dm::Kind\)3, true>",
+    }.items():
+        for dtype, c_type in DTYPES.items():
+            (kernel,) = (k for k in kernels if re.search(pattern.format(c_type), k.name))
+            rows.append(describe("cuda", arch, name, dtype, kernel, CUDA_IN_FLIGHT))
+    return rows, spilling(kernels, f"cuda sm_{arch}")
+
+
+@dataclass(frozen=True)
+class Compiler(Triton):
+    """The real back end, except that a launch only compiles, specialised as the JIT would."""
+
+    arch: int = 90
+    compiled: dict[str, Any] = field(default_factory=dict)
+
+    def _launch(
+        self, kernel: Any, device: torch.device, lanes: int, arguments: tuple[Any, ...], **fixed: Any
+    ) -> None:
+        target = GPUTarget("cuda", self.arch, 32)
+        backend = make_backend(target)
+        keywords = {**fixed, **self._options(fixed["REAL"])}
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, specialisation, options = bind(*arguments, **keywords)
+        key = f"{kernel.__name__} {fixed.get('REDUCE', '')} {specialisation}"
+        if key not in self.compiled:
+            options, *source = kernel._pack_args(backend, keywords, bound, specialisation, options)
+            self.compiled[key] = triton.compile(ASTSource(kernel, *source), target, vars(options))
+
+
+def compile_triton(compiler: Compiler, run: Any) -> dict[str, Any]:
+    """Calls run(backend name) and returns the kernels that it would launch."""
+    name = f"compiler {id(compiler)}"
+    backends.LOADERS[name] = lambda device: compiler
+    try:
+        run(name)
+    finally:
+        del backends.LOADERS[name]
+        backends.select.cache_clear()
+    return compiler.compiled
+
+
+def hub_graph(nodes: int = 300) -> dm.Graph:
+    star = torch.stack([torch.arange(nodes), torch.zeros(nodes, dtype=torch.int64)])
+    return dm.Graph(star, edge_weight=torch.ones(nodes))
+
+
+def triton_kernels(arch: int, name: str, dtype: str, folder: Path) -> Iterator[Kernel]:
+    """The kernels of one forward and backward pass, forward's first."""
+
+    def run(backend: str) -> None:
+        graph = hub_graph()
+        x = torch.zeros(graph.size[0], 1, 128, dtype=getattr(torch, dtype), requires_grad=True)
+        if name == "softmax":
+            score = torch.zeros(x.shape[:2])
+            out = dm.drop_attention(x, graph, score, score, backend=backend)
+        else:
+            out = dm.drop_message(x, graph, reduce=name, backend=backend)
+        out.backward(out)
+
+    for compiled in compile_triton(Compiler(arch=arch), run).values():
+        cubin = folder / "triton.cubin"
+        cubin.write_bytes(compiled.asm["cubin"])
+        yield from read_kernels(cubin)
+
+
+def report_triton(arch: int, folder: Path) -> tuple[list[Row], list[str]]:
+    if INTERPRETED:
+        raise SystemExit("unset TRITON_INTERPRET: the interpreter compiles nothing")
+    backend, rows, problems = f"triton {triton.__version__}", [], []
+    for name in ("sum", "max", "softmax"):
+        for dtype in DTYPES:
+            kernels = list(triton_kernels(arch, name, dtype, folder))
+            rows.append(describe(backend, arch, name, dtype, kernels[0], Triton().in_flight))
+            problems += spilling(kernels, f"{backend} sm_{arch} {name} {dtype}")
+    return rows, problems
+
+
+def main() -> None:
+    reports = {"cuda": report_cuda, "triton": report_triton}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=reports, default=list(reports))
+    parser.add_argument("--arch", nargs="+", type=int, default=[90])
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+
+    rows, problems = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        for backend in options.backends:
+            for arch in options.arch:
+                some_rows, some_problems = reports[backend](arch, Path(folder))
+                rows += some_rows
+                problems += some_problems
+    problems += [f"{r.backend} {r.kernel} {r.dtype}: {p}" for r in rows for p in r.problems]
+    header = ["back end", "arch", "kernel", "dtype", "registers", "spills"]
+    print(
+        markdown(
+            [*header, "loads in the hot loop", "instructions per element"],
+            [
+                [
+                    *(r.backend, f"sm_{r.arch}", r.kernel, r.dtype, r.registers, r.spills),
+                    ", ".join(f"{count} x {bits}-bit" for bits, count in r.loads.items()),
+                    f"{r.per_element:.1f}",
+                ]
+                for r in rows
+            ],
+        )
+    )
+    if options.json:
+        options.json.write_text(json.dumps([asdict(row) for row in rows], indent=1))
+    if problems:
+        sys.exit("\n".join(problems))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+// The kernels for AVX-512 F, BW, DQ and VL.
+// GCC 12 warns about its own _mm512_undefined_ps(): GCC bug 105593.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#define DM_VECTOR_BYTES 64
+#include "vector.h"
+
+namespace dm {
+namespace {
+
+constexpr int kTileVectors = 8;
+
+DM_INLINE Product multiply(Words a, uint32_t b) {
+  const __m512i factor = __m512i(splat(b));
+  const __m512i even = _mm512_mul_epu32(__m512i(a), factor);
+  const __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64(__m512i(a), 32), factor);
+  const Words low = {0, 16, 2, 18, 4, 20, 6, 22, 8, 24, 10, 26, 12, 28, 14, 30};
+  return {Words(_mm512_permutex2var_epi32(even, __m512i(low + 1), odd)),
+          Words(_mm512_permutex2var_epi32(even, __m512i(low), odd))};
+}
+
+DM_INLINE Words reorder(Words a) { return a; }
+
+// The compiler folds these blends into the masked form of the instruction that made `a`.
+DM_INLINE Floats select(uint32_t bits, int first, Floats a, Floats b) {
+  return _mm512_mask_blend_ps(uint16_t(bits >> first), b, a);
+}
+
+DM_INLINE Doubles select(uint32_t bits, int first, Doubles a, Doubles b) {
+  return _mm512_mask_blend_pd(uint8_t(bits >> first), b, a);
+}
+
+DM_INLINE uint32_t equal_bits(Words a, Words b) {
+  return _mm512_cmpeq_epi32_mask(__m512i(a), __m512i(b));
+}
+
+DM_INLINE Floats look_up(const float* table, Vec<int32_t> i) {
+  return _mm512_permutexvar_ps(__m512i(i), _mm512_loadu_ps(table));
+}
+
+DM_INLINE Words widen(Shorts a) { return Words(_mm512_cvtepu16_epi32(__m256i(a))); }
+
+DM_INLINE Floats from_half(Shorts half) { return _mm512_cvtph_ps(__m256i(half)); }
+
+DM_INLINE Shorts to_half(Floats value) {
+  return Shorts(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace
+}  // namespace dm
+
+#define DM_KERNELS kAvx512Kernels
+#include "kernels.h"

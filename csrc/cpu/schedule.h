@@ -1,0 +1,131 @@
+// Cuts the work into tasks for threads, and a task into panels and batches that fit the L1 cache.
+//
+// Tasks are equal stretches of the sequence "a row's edges, the row's end, the next row's edges",
+// so hubs and runs of empty rows balance alike. The cuts depend on the graph and the width alone,
+// which is why the thread count cannot change a sum.
+#pragma once
+
+#include "../dropmessage.h"
+#include "vector.h"
+
+namespace dm {
+namespace {
+
+constexpr int kPanelColumns = 256;
+constexpr int kBatchEdges = 256;      // at most
+constexpr int kBatchElements = 4096;  // edges x columns that a batch aims for
+constexpr int kPhiloxChains = 2;      // independent vectors of counters, to cover the latency
+constexpr int kDrawEdges = kPhiloxChains * kLanes<uint32_t>;
+
+struct Cursor {
+  int32_t row, slot;
+};
+
+class Tasks {
+ public:
+  Tasks(const DmCsr& csr, int64_t width) : csr_(csr) {
+    constexpr int64_t kElements = 1 << 17, kMostTasks = 1024;
+    const int64_t steps = csr.rows + csr.slots;
+    length_ = max(min(max(kElements / width, int64_t{256}), int64_t{4096}),
+                  ceil_div(steps, kMostTasks));
+    count = ceil_div(steps, length_);
+  }
+
+  // Where a task starts, and the one before it stops.
+  Cursor start(int64_t task) const {
+    const int64_t step = min(task * length_, csr_.rows + csr_.slots);
+    int64_t low = 0, high = csr_.rows;  // finds the last row that starts at or before `step`
+    while (low < high) {
+      const int64_t middle = (low + high + 1) / 2;
+      if (csr_.ptr[middle] + middle <= step) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return {int32_t(low), int32_t(step - low)};
+  }
+
+  // The task that a row begins in.
+  int64_t first_of(int32_t row) const { return (int64_t{csr_.ptr[row]} + row) / length_; }
+
+  int64_t count;
+
+ private:
+  const DmCsr& csr_;
+  int64_t length_;
+};
+
+// The columns that one pass over a task covers, and the heads that they touch.
+struct Panel {
+  Panel(const DmMessages& m, int64_t first_column)
+      : first(first_column),
+        columns(int(min<int64_t>(m.heads * m.head_width - first, kPanelColumns))),
+        first_head(first / m.head_width),
+        heads(int((first + columns - 1) / m.head_width - first_head + 1)),
+        head_width(m.head_width) {}
+
+  // The panel's first column of its head number `head`; `heads` gives the panel's end.
+  int head_start(int head) const {
+    return int(min<int64_t>(max<int64_t>((first_head + head) * head_width - first, 0), columns));
+  }
+
+  const int64_t first;
+  const int columns;
+  const int64_t first_head;
+  const int heads;
+  const int64_t head_width;
+};
+
+// The edges of one row within a batch.
+struct Run {
+  int32_t row;
+  int begin, end;
+};
+
+// Consecutive edges, regardless of rows: that keeps every lane busy while their masks are drawn.
+class Batch {
+ public:
+  Batch(const DmCsr& csr, const Panel& panel, Cursor start, Cursor stop)
+      : csr_(csr),
+        capacity_(min(max(kBatchElements / panel.columns / kDrawEdges, 1) * kDrawEdges,
+                      kBatchEdges)),
+        next_(start),
+        stop_(stop) {}
+
+  // Moves to the next batch. Returns false at the end of the task.
+  bool advance() {
+    if (next_.row == stop_.row && next_.slot == stop_.slot) return false;
+    resumed = open;
+    slot = next_.slot;
+    const int32_t limit = slot + min(stop_.slot - slot, capacity_);
+    int32_t row = next_.row;
+    int count = 0, end = 0;
+    for (; row < stop_.row && csr_.ptr[row + 1] <= limit && count < kBatchEdges; ++row) {
+      runs[count++] = {row, end, csr_.ptr[row + 1] - slot};
+      end = csr_.ptr[row + 1] - slot;
+    }
+    open = count < kBatchEdges && slot + end < limit;
+    if (open) runs[count++] = {row, end, limit - slot};
+    run_count = count;
+    edges = runs[count - 1].end;
+    next_ = {row, slot + edges};
+    return true;
+  }
+
+  int32_t slot = 0;  // of edge 0
+  int edges = 0;
+  bool resumed = false;  // the first run continues one of the previous batch
+  bool open = false;     // the last run does not reach its row's end
+  int run_count = 0;
+  Run runs[kBatchEdges];
+
+ private:
+  const DmCsr& csr_;
+  const int capacity_;
+  Cursor next_;
+  const Cursor stop_;
+};
+
+}  // namespace
+}  // namespace dm

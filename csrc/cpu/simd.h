@@ -1,0 +1,101 @@
+// Loads, stores and arithmetic for the four types, on top of an instruction set's operations:
+//
+//   multiply(a, b)             32 x 32 -> 64 bits; `high` comes in the lane order of reorder(a)
+//   reorder(a)                 a fixed permutation of the lanes that is its own inverse
+//   select(bits, first, a, b)  lane i is a's if bit first + i is set, else b's
+//   equal_bits(a, b)           bit i is set if the lanes i are equal
+//   look_up(table, i)          table[i], for i below the lane count; may read a whole vector
+//   widen, from_half, to_half  conversions of 16-bit lanes
+#pragma once
+
+#include <math.h>
+
+#include "vector.h"
+
+namespace dm {
+namespace {
+
+DM_INLINE Doubles look_up(const double* table, Vec<int64_t> i) {
+  Doubles values;
+  for (int lane = 0; lane < kLanes<double>; ++lane) values[lane] = table[i[lane]];
+  return values;
+}
+
+template <class E>
+DM_INLINE auto load(const E* from) {
+  return load_bytes<Vec<E>>(from);
+}
+DM_INLINE Floats load(const Half* from) { return from_half(load_bytes<Shorts>(from)); }
+DM_INLINE Floats load(const BFloat* from) { return Floats(widen(load_bytes<Shorts>(from)) << 16); }
+
+template <class E, class V>
+DM_INLINE void store(E* to, V value) {
+  static_assert(sizeof(E) == sizeof(value[0]));
+  store_bytes(to, value);
+}
+DM_INLINE void store(Half* to, Floats value) { store_bytes(to, to_half(value)); }
+DM_INLINE void store(BFloat* to, Floats value) {
+  const Words bits = Words(value);
+  const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  store_bytes(to, __builtin_convertvector(value == value ? rounded : splat(0x7FC0u), Shorts));
+}
+
+template <class T>
+__attribute__((noinline, cold, pure)) auto load_padded(const T* from, const T* end) {
+  T padded[kLanes<uint16_t>] = {};
+  for (int i = 0; i < end - from; ++i) padded[i] = from[i];
+  return load(padded);
+}
+
+// A whole vector, whose lanes may run into the next row but read as zero from `end` on.
+// Only an array's last elements take the slow branch.
+template <class T>
+DM_INLINE auto load_before(const T* from, const T* end) {
+  constexpr int kCount = sizeof(load(from)) / sizeof(load(from)[0]);
+  return __builtin_expect(end - from >= kCount, 1) ? load(from) : load_padded(from, end);
+}
+
+// Stores the first `count` lanes, or all if there are fewer.
+template <class T, class V>
+DM_INLINE void store_first(T* to, V value, int64_t count) {
+  constexpr int kCount = sizeof(V) / sizeof(value[0]);
+  if (count >= kCount) return store(to, value);
+  T lanes[kCount];
+  store(lanes, value);
+  DM_UNROLL
+  for (int size = kCount / 2; size > 0; size /= 2) {
+    const int64_t done = count & -(2 * size);
+    if (count & size) memcpy(to + done, lanes + done, size * sizeof(T));
+  }
+}
+
+template <class E, int kCount = kLanes<E>>
+DM_INLINE E sum_lanes(Vec<E, kCount> value) {
+  if constexpr (kCount == 2) {
+    return value[0] + value[1];
+  } else {
+    Vec<E, kCount / 2> halves[2];
+    memcpy(halves, &value, sizeof value);
+    return sum_lanes<E, kCount / 2>(halves[0] + halves[1]);
+  }
+}
+
+// exp(x) for x <= 0, to about two units in the last place. Keeps NaN, and is 0 below -87.
+DM_INLINE Floats exp_negative(Floats x) {
+  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  const Floats shifted = x * 1.44269504f + kRound;
+  const Floats power = shifted - kRound;
+  const Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+  Floats series = splat(1.f / 5040);
+  for (const float coefficient : kTaylor) series = series * rest + coefficient;
+  return x < -87.f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+}
+
+DM_INLINE Doubles exp_negative(Doubles x) {
+  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = exp(x[lane]);
+  return x;
+}
+
+}  // namespace
+}  // namespace dm

@@ -1,0 +1,25 @@
+# Sets CMAKE_CUDA_ARCHITECTURES from TORCH_CUDA_ARCH_LIST, such as "8.0;9.0+PTX" or "Ampere Hopper".
+set(requested "$ENV{TORCH_CUDA_ARCH_LIST}")
+if(requested STREQUAL "")
+  set(requested "7.5;8.0;9.0+PTX")  # 8.0 also runs on 8.6 and 8.9, and the PTX on anything newer
+endif()
+foreach(family "Volta=7.0+PTX" "Turing=7.5+PTX" "Ampere=8.0 8.6+PTX" "Ada=8.9+PTX"
+               "Hopper=9.0+PTX" "Blackwell=10.0 12.0+PTX")
+  string(REPLACE "=" ";" family "${family}")
+  list(GET family 0 name)
+  list(GET family 1 versions)
+  string(REPLACE "${name}" "${versions}" requested "${requested}")
+endforeach()
+string(REGEX MATCHALL "[^ ;,]+" requested "${requested}")
+
+set(CMAKE_CUDA_ARCHITECTURES "")
+foreach(entry IN LISTS requested)
+  if(NOT entry MATCHES "^([0-9]+)\\.([0-9][af]?)(\\+PTX)?$")
+    message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST has '${entry}'; write entries like 8.0 or 9.0+PTX")
+  endif()
+  list(APPEND CMAKE_CUDA_ARCHITECTURES "${CMAKE_MATCH_1}${CMAKE_MATCH_2}-real")
+  if(CMAKE_MATCH_3)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES "${CMAKE_MATCH_1}${CMAKE_MATCH_2}-virtual")
+  endif()
+endforeach()
+message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")

@@ -1,0 +1,163 @@
+// A team is the lanes of one warp that share a segment. Narrow rows put several teams in a warp.
+//
+// A team's lanes each prepare a different edge, and pass them to the others through shared memory.
+// Every option of the mask and the weights ends there, so it costs the hot loop nothing.
+#pragma once
+
+#include "mask.cuh"
+
+namespace dm {
+
+constexpr int kWarp = 32;
+constexpr int kMostWarps = 8;  // in a block
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
+constexpr int kInFlight = 4;  // edges whose rows are loaded before the first is used
+
+// Per multiprocessor. Left to choose its own occupancy, ptxas spills to reach it.
+template <class T>
+constexpr int kFewestBlocks = sizeof(T) == 8 ? 1 : 2;
+
+extern __shared__ uint4 shared_memory[];
+
+struct alignas(16) EdgeKey {
+  int32_t node;
+  uint32_t id_low, id_high;
+  int32_t threshold;  // kDraws if the whole message is dropped, and in padding
+
+  DM_DEVICE bool alive() const { return threshold < kDraws; }
+  DM_DEVICE uint32_t limit() const { return uint32_t(threshold) << 16; }
+};
+
+template <class Real>
+struct alignas(2 * sizeof(Real)) EdgeWeight {
+  Real weight;       // with the scale, but without a weight that differs by head
+  int32_t position;  // -1 in padding
+};
+
+// How segments and columns map to threads.
+struct Geometry {
+  Geometry(int team_lanes, int column_tiles)
+      : lanes(team_lanes),
+        teams(kWarp / lanes),
+        tiles(column_tiles),
+        depth((lanes + kInFlight - 1) / kInFlight * kInFlight) {}
+
+  int64_t warps(const DmCuda& cuda) const { return (cuda.segment_count + teams - 1) / teams * tiles; }
+
+  template <class Real>
+  size_t shared_bytes(const DmCuda& cuda) const {
+    return size_t(cuda.warps) * teams * depth * (sizeof(EdgeKey) + sizeof(EdgeWeight<Real>));
+  }
+
+  int lanes;  // in a team
+  int teams;  // in a warp
+  int tiles;  // warps that cover a row's columns
+  int depth;  // edges that a team prepares at a time
+};
+
+template <class Real>
+class Team {
+ public:
+  DM_DEVICE Team(const DmMessages& m, const DmCuda& cuda, const Geometry& geometry)
+      : m_(m), geometry_(geometry), philox_(m.mask) {
+    const int warps = blockDim.x / kWarp, warp = threadIdx.x / kWarp;
+    const int team = threadIdx.x % kWarp / geometry.lanes;
+    const uint32_t warp_in_grid = blockIdx.x * warps + warp;
+    const int64_t number = int64_t{warp_in_grid / geometry.tiles} * geometry.teams + team;
+    lane = threadIdx.x % kWarp % geometry.lanes;
+    tile = warp_in_grid % geometry.tiles;
+    // Threads without a segment stay, with no edges, because the warp's collectives need them.
+    active = team < geometry.teams && number < cuda.segment_count;
+    segment = active ? cuda.segments[number] : DmSegment{0, 0, 0, -1};
+
+    // Edge k of neighbouring teams is adjacent, so that they read it without a bank conflict.
+    const int per_warp = geometry.teams * geometry.depth;
+    const int first = warp * per_warp + (active ? team : 0);
+    keys_ = reinterpret_cast<EdgeKey*>(shared_memory) + first;
+    weights_ = reinterpret_cast<EdgeWeight<Real>*>(shared_memory + warps * per_warp) + first;
+    unprepared_ = segment.end - segment.begin;
+  }
+
+  // Prepares the next edges, padded to a multiple of kInFlight. The whole warp must call this.
+  // Returns false once none of its teams has any left.
+  DM_DEVICE bool advance() {
+    if (!__any_sync(kAllLanes, unprepared_ > 0)) return false;
+    __syncwarp();  // the last edges have been read
+    const int count = unprepared_ < geometry_.depth ? unprepared_ : geometry_.depth;
+    edges = (count + kInFlight - 1) / kInFlight * kInFlight;
+    for (int k = lane; k < edges; k += geometry_.lanes) {
+      EdgeKey key = {0, 0, 0, kDraws};
+      EdgeWeight<Real> weight = {0, -1};
+      if (k < count) prepare(segment.end - unprepared_ + k, key, weight);
+      keys_[k * geometry_.teams] = key;
+      weights_[k * geometry_.teams] = weight;
+    }
+    unprepared_ -= count;
+    __syncwarp();
+    return true;
+  }
+
+  DM_DEVICE EdgeKey key(int k) const { return keys_[k * geometry_.teams]; }
+  DM_DEVICE EdgeWeight<Real> weight(int k) const { return weights_[k * geometry_.teams]; }
+
+  // Whether columns are dropped one by one. If not, alive() says all.
+  DM_DEVICE bool masks_columns() const { return m_.mask.seed && m_.mask.per_column; }
+
+  // Calls use(c) for each column of the strip's block that the edge keeps.
+  template <bool kMasksColumns, class Use>
+  DM_DEVICE void for_kept(const EdgeKey& key, const Strip& strip, Use use) const {
+    Draws draws = {};
+    if constexpr (kMasksColumns) draws = philox_(key.id_low, key.id_high, strip.column / kBlock);
+    DM_UNROLL
+    for (int c = 0; c < kBlock; ++c) {
+      if (key.alive() & (!kMasksColumns || draws.reaches(c, key.limit()))) use(c);
+    }
+  }
+
+  DmSegment segment;
+  bool active;
+  int lane, tile;
+  int edges = 0;  // prepared by the last advance()
+
+ private:
+  DM_DEVICE void prepare(int32_t slot, EdgeKey& key, EdgeWeight<Real>& to) const {
+    const DmMask& mask = m_.mask;
+    key.node = __ldg(m_.csr.index + slot);
+    key.threshold = 0;
+    to = {1, __ldg(m_.csr.position + slot)};
+    if (m_.slot_weight) to.weight = __ldg(static_cast<const Real*>(m_.slot_weight) + slot);
+    if (m_.edge_weight && m_.weight_heads == 1) {
+      to.weight *= __ldg(static_cast<const Real*>(m_.edge_weight) + to.position);
+    }
+    if (!mask.seed) return;
+
+    const int32_t id_low = __ldg(mask.id_low + slot);
+    key.id_low = id_low;
+    key.id_high = mask.id_high ? __ldg(mask.id_high + slot) : id_low >> 31;
+    const int32_t source = m_.csr.transposed ? segment.row : key.node;
+    key.threshold = mask.thresholds ? __ldg(mask.thresholds + source) : int32_t(mask.threshold);
+    if (!key.alive()) return;
+    to.weight *= Real(kDraws) / Real(kDraws - key.threshold);
+    if (!mask.per_column && !philox_(key.id_low, key.id_high, 0).reaches(0, key.limit())) {
+      key.threshold = kDraws;
+    }
+  }
+
+  const DmMessages& m_;
+  const Geometry& geometry_;
+  const Philox philox_;
+  EdgeKey* keys_;
+  EdgeWeight<Real>* weights_;
+  int unprepared_;
+};
+
+// The row of a matrix [nodes, width] at a strip's block. Counting bytes makes it one wide multiply.
+template <class T>
+DM_DEVICE T* block_of(T* matrix, int32_t node, const DmMessages& m, const Strip& strip) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  const uint32_t row_bytes = uint32_t(m.heads) * uint32_t(m.head_width) * uint32_t(sizeof(T));
+  Byte* first = reinterpret_cast<Byte*>(matrix + strip.column);
+  return reinterpret_cast<T*>(first + uint64_t{uint32_t(node)} * row_bytes);
+}
+
+}  // namespace dm

@@ -1,0 +1,155 @@
+// The C interface of the native libraries. It knows pointers, not frameworks.
+//
+// Every field is eight bytes wide, so a caller can pack the structs without a compiler. Arrays are
+// dense and row-major. "Real" is double for DM_FLOAT64 and float for the other types. Arguments
+// are trusted: the caller has validated them. Functions return null, or a static error message.
+#pragma once
+
+#include <stdint.h>
+
+#define DM_API extern "C" __attribute__((visibility("default")))
+
+enum { DM_FLOAT32, DM_FLOAT64, DM_FLOAT16, DM_BFLOAT16 };
+enum { DM_SUM, DM_MEAN, DM_MAX, DM_MIN, DM_SOFTMAX };
+
+// Edges sorted by row. A slot is an edge's place in that order, a position its place in the
+// caller's. Rows are targets and `index` holds sources, or the reverse when `transposed`.
+struct DmCsr {
+  const int32_t* ptr;       // [rows + 1]
+  const int32_t* index;     // [slots]
+  const int32_t* position;  // [slots], rising within a row
+  int64_t rows;
+  int64_t nodes;  // every index is below this
+  int64_t slots;
+  int64_t transposed;
+};
+
+// Which elements of which messages take part.
+struct DmMask {
+  const uint64_t* seed;       // [1]; null keeps everything
+  const int32_t* id_low;      // [slots]
+  const int32_t* id_high;     // [slots]; null sign-extends id_low
+  const int32_t* thresholds;  // [sources]; null uses `threshold` for all
+  int64_t threshold;          // in [0, 65536]
+  int64_t step;
+  int64_t per_column;     // otherwise column 0 decides for the whole message
+  const int32_t* winner;  // [targets, width]; if given, only the edge at that position takes part
+};
+
+// The messages weight * keep * scale * x[index], which no kernel stores.
+struct DmMessages {
+  DmCsr csr;
+  DmMask mask;
+  const void* slot_weight;  // Real [slots], or null
+  const void* edge_weight;  // Real [positions, weight_heads], or null
+  int64_t weight_heads;     // 1 or heads
+  const void* x;            // dtype [nodes, heads, head_width]
+  int64_t dtype;
+  int64_t heads;
+  int64_t head_width;
+};
+
+// Attention weights: exp(leaky_relu(score_src[source] + score_dst[target]) - peak) / total.
+struct DmSoftmax {
+  const void* score_src;  // Real [sources, heads]; null without attention
+  const void* score_dst;  // Real [targets, heads]
+  void* peak;             // Real [targets, heads], written by gather_reduce and read by edge_dot
+  void* total;            // likewise
+  double negative_slope;
+};
+
+// out[row] = gain * reduce(the row's messages) + residual_gain * residual[row]
+struct DmGatherReduce {
+  DmMessages messages;
+  DmSoftmax softmax;
+  int64_t reduce;
+  void* out;             // dtype [rows, width]
+  int32_t* winner;       // [rows, width], for DM_MAX and DM_MIN: a position, or -1 in an empty row
+  const void* residual;  // dtype [rows, width], or null
+  double gain;
+  double residual_gain;
+};
+
+// out[position, head] = the dot product of that message's head with y[row, head].
+// With attention, `out` is the gradient of the edge's score instead, and `alpha` its weight.
+struct DmEdgeDot {
+  DmMessages messages;  // never transposed, and without edge_weight
+  DmSoftmax softmax;
+  const void* y;      // dtype [rows, width]
+  void* out;          // Real [positions, heads]
+  const void* delta;  // Real [rows, heads]: y . the output of the attention
+  void* alpha;        // Real [positions, heads]
+};
+
+// ---- CPU ----
+
+enum { DM_BASELINE, DM_AVX2, DM_AVX512 };
+
+struct DmCpu {
+  // GOMP_parallel of the OpenMP runtime that the process already uses, which GNU, LLVM and Intel
+  // all export. Not called for one thread.
+  void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+  int64_t threads;
+  int64_t isa;
+};
+
+// Copies indices to int32 and finds their range.
+struct DmNarrow {
+  const void* values;  // [count]
+  int64_t value_bytes;  // 4 or 8
+  int64_t count;
+  int32_t* narrow;  // [count]
+  int64_t compare;  // leave `narrow` as it is, and report whether it differs
+  int64_t* result;  // [3]: minimum, maximum, differs
+};
+
+// A stable counting sort of edges by row.
+struct DmSort {
+  const int32_t* row;   // [slots]
+  const int32_t* node;  // [slots]
+  int64_t rows;
+  int64_t slots;
+  int32_t* ptr;  // the three arrays of DmCsr
+  int32_t* index;
+  int32_t* position;
+};
+
+DM_API int64_t dm_cpu_best_isa(void);
+DM_API void dm_cpu_advise_huge_pages(void* data, int64_t bytes);
+DM_API const char* dm_cpu_narrow(const DmNarrow*, const DmCpu*);
+DM_API const char* dm_cpu_sort(const DmSort*, const DmCpu*);
+DM_API const char* dm_cpu_gather_reduce(const DmGatherReduce*, const DmCpu*);
+DM_API const char* dm_cpu_edge_dot(const DmEdgeDot*, const DmCpu*);
+
+// ---- CUDA ----
+
+// A whole row, or one piece of a hub.
+struct alignas(16) DmSegment {
+  int32_t begin, end;  // slots
+  int32_t row;
+  int32_t piece;  // its row in the scratch arrays, or -1 for a whole row
+};
+
+struct DmHub {
+  int32_t row;
+  int32_t begin, end;  // pieces
+};
+
+struct DmCuda {
+  void* stream;
+  int64_t device;
+  const DmSegment* segments;  // longest first
+  int64_t segment_count;
+  const DmHub* hubs;
+  int64_t hub_count;
+  void* piece_value;      // Real [pieces, width]
+  int32_t* piece_winner;  // [pieces, width], for DM_MAX and DM_MIN
+  void* piece_peak;       // Real [pieces, heads], for DM_SOFTMAX
+  void* piece_total;      // likewise
+  int64_t warps;          // per block, 1 to 8
+  int64_t lanes;          // the most that share one row, 1 to 32
+};
+
+DM_API const char* dm_cuda_probe(int64_t device);  // why the kernels cannot run there
+DM_API const char* dm_cuda_gather_reduce(const DmGatherReduce*, const DmCuda*);
+DM_API const char* dm_cuda_edge_dot(const DmEdgeDot*, const DmCuda*);

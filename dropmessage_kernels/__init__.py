@@ -1,0 +1,42 @@
+"""Fused gather, mask, scale and scatter kernels for DropMessage."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .backends import available_backends
+from .graph import Graph
+from .mask import Rates
+from .ops import (
+    diversity_rates,
+    drop_attention,
+    drop_message,
+    drop_rows,
+    drop_scatter,
+    message_mask,
+)
+
+if TYPE_CHECKING:
+    from . import nn as nn
+    from .nn import convert as convert
+
+__version__ = "0.1.0"
+__all__ = [
+    "Graph",
+    "Rates",
+    "available_backends",
+    "diversity_rates",
+    "drop_attention",
+    "drop_message",
+    "drop_rows",
+    "drop_scatter",
+    "message_mask",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads the layers, and with them torch_geometric, only when they are used."""
+    if name == "nn":
+        return importlib.import_module(".nn", __name__)
+    if name == "convert":
+        return importlib.import_module(".nn", __name__).convert
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,102 @@
+"""The masked dot product of each message with its row of y.
+
+HEAD_LANES lanes share one head of one segment: each takes every so-manyth strip.
+"""
+
+import triton
+import triton.language as tl
+
+from .strips import BLOCK, draw_mask, exp_below, find_strip, inverse, load_block, slope
+
+
+@triton.jit(
+    do_not_specialize=["count", "heads", "head_vectors", "head_strips", "threshold", "step"],
+    do_not_specialize_on_alignment=[
+        "seed", "thresholds", "score_src", "score_dst", "index", "position", "id_low"
+    ],
+)  # fmt: skip
+def edge_dot_kernel(
+    segments: tl.tensor,
+    count: tl.int32,
+    index: tl.tensor,
+    position: tl.tensor,
+    seed: tl.tensor,
+    id_low: tl.tensor,
+    id_high: tl.tensor,
+    thresholds: tl.tensor,
+    threshold: tl.int32,
+    step: tl.int64,
+    only_winner: tl.tensor,
+    slot_weight: tl.tensor,
+    x: tl.tensor,
+    heads: tl.int32,
+    head_vectors: tl.int32,
+    head_strips: tl.int32,
+    score_src: tl.tensor,
+    score_dst: tl.tensor,
+    row_peak: tl.tensor,
+    row_total: tl.tensor,
+    negative_slope: tl.float64,
+    y: tl.tensor,
+    out: tl.tensor,
+    delta: tl.tensor,
+    alpha: tl.tensor,
+    PER_COLUMN: tl.constexpr,
+    REAL: tl.constexpr,
+    VECTOR: tl.constexpr,
+    LANES: tl.constexpr,
+    HEAD_LANES: tl.constexpr,
+) -> None:
+    head_width = head_vectors * VECTOR
+    width = heads * head_width
+    lane = tl.arange(0, LANES)
+    group = tl.program_id(0).to(tl.int64) * (LANES // HEAD_LANES) + lane // HEAD_LANES
+    working, head = group // heads < count, (group % heads).to(tl.int32)
+    segment = segments + 4 * tl.where(working, group // heads, 0)
+    begin, row = tl.load(segment), tl.load(segment + 2).to(tl.int64)
+    edges = tl.where(working, tl.load(segment + 1) - begin, 0)
+    if score_src is not None:
+        at_head = row * heads + head
+        of_target, peak = tl.load(score_dst + at_head), tl.load(row_peak + at_head)
+        share, row_delta = inverse(tl.load(row_total + at_head)), tl.load(delta + at_head)
+    if seed is not None:
+        key = tl.load(seed)
+
+    done, longest = 0, tl.max(edges)
+    while done < longest:
+        valid = done < edges
+        slot = tl.where(valid, begin + done, 0)
+        node, place = tl.load(index + slot).to(tl.int64), tl.load(position + slot)
+        products, weight = tl.zeros((LANES, BLOCK), REAL), tl.full((LANES,), 1, REAL)
+        first_strip = 0
+        while first_strip < head_strips:
+            block, keep = find_strip(head, first_strip + lane % HEAD_LANES, head_width, valid)
+            column, room = block * BLOCK, width - block * BLOCK
+            message = load_block(x + column + node * width, room, VECTOR).to(REAL)
+            other = load_block(y + column + row * width, room, VECTOR).to(REAL)
+            if seed is not None:
+                drawn, weight = draw_mask(
+                    key, id_low, id_high, thresholds, threshold, step, slot,
+                    node, block, valid, PER_COLUMN, REAL,
+                )  # fmt: skip
+                keep &= drawn
+            if only_winner is not None:
+                won = load_block(only_winner + column + row * width, room, VECTOR)
+                keep &= won == place[:, None]
+            products += tl.where(keep, message * other, 0)
+            first_strip += HEAD_LANES
+
+        by_head = tl.sum(products, 1).reshape(LANES // HEAD_LANES, HEAD_LANES)
+        dot = tl.broadcast_to(tl.sum(by_head, 1, keep_dims=True), by_head.shape).reshape(LANES)
+        if slot_weight is not None:
+            weight *= tl.load(slot_weight + slot)
+        dot = tl.where(dot == 0, 0, dot * weight)  # a dropped message stays 0 under any weight
+        at, writes = place.to(tl.int64) * heads + head, valid & (lane % HEAD_LANES == 0)
+        if score_src is not None:
+            score = tl.load(score_src + node * heads + head) + of_target
+            factor = slope(score, negative_slope)
+            attention = exp_below(score * factor, peak) * share
+            tl.store(alpha + at, attention, writes)
+            dot = factor * attention * (dot - row_delta)
+        tl.store(out + at, dot, writes)
+        done += 1

@@ -1,0 +1,147 @@
+"""Triton functions that both kernels use.
+
+As in the CUDA kernels, a lane works on a strip: the columns of one Philox block that lie in one
+head. Tensors are `[lanes]` or `[lanes, 8]`, built so that a lane stays within one thread and the
+loops need no layout conversion.
+"""
+
+import triton
+import triton.language as tl
+
+from ... import mask
+
+BLOCK = tl.constexpr(mask.BLOCK)
+DRAWS = tl.constexpr(mask.DRAWS)
+ROUNDS = tl.constexpr(mask.PHILOX_ROUNDS)
+MULTIPLIER_0, MULTIPLIER_1 = map(tl.constexpr, mask.PHILOX_MULTIPLIERS)
+KEY_STEP_0, KEY_STEP_1 = map(tl.constexpr, mask.PHILOX_KEY_STEPS)
+NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def offset(row: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """row * length in 64 bits. Unsigned, it is one multiply."""
+    return (row.to(tl.uint32).to(tl.uint64) * length.to(tl.uint32).to(tl.uint64)).to(tl.int64)
+
+
+@triton.jit
+def concatenate(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Two `[lanes, n]` side by side. It only renames registers."""
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
+def interleave(
+    c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor,
+    c4: tl.tensor, c5: tl.tensor, c6: tl.tensor, c7: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Eight `[lanes]` as the columns of one `[lanes, 8]`."""
+    even = tl.join(tl.join(c0, c4), tl.join(c2, c6))
+    odd = tl.join(tl.join(c1, c5), tl.join(c3, c7))
+    return tl.join(even, odd).reshape(c0.shape[0], BLOCK)
+
+
+@triton.jit
+def load_block(start: tl.tensor, room: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Eight elements from each pointer, VECTOR at a time. From `room` on, they are arbitrary."""
+    if VECTOR == 8:
+        block = tl.load(start[:, None] + tl.arange(0, 8))
+    elif VECTOR == 4:
+        second = start + (room > 4).to(tl.int32) * 4
+        block = concatenate(
+            tl.load(start[:, None] + tl.arange(0, 4)), tl.load(second[:, None] + tl.arange(0, 4))
+        )
+    else:
+        block = interleave(
+            tl.load(start), tl.load(start + 1, room > 1),
+            tl.load(start + 2, room > 2), tl.load(start + 3, room > 3),
+            tl.load(start + 4, room > 4), tl.load(start + 5, room > 5),
+            tl.load(start + 6, room > 6), tl.load(start + 7, room > 7),
+        )  # fmt: skip
+    return block
+
+
+@triton.jit
+def find_strip(
+    head: tl.tensor, number: tl.tensor, head_width: tl.tensor, working: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A strip's block, and which of its columns the strip owns. An empty strip gets block 0."""
+    begin, end = head * head_width, (head + 1) * head_width
+    block = begin // BLOCK + number
+    column = (block * BLOCK)[:, None] + tl.arange(0, BLOCK)
+    owns = working[:, None] & (column >= begin[:, None]) & (column < end[:, None])
+    return tl.where(working & (block * BLOCK < end), block, 0), owns
+
+
+@triton.jit
+def philox(
+    seed: tl.tensor, id_low: tl.tensor, id_high: tl.tensor, block: tl.tensor, step: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The same words as tl.philox, whose separate high and low products cost twice as much."""
+    k0, k1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    c0, c1, c2 = id_low.to(tl.uint32), id_high.to(tl.uint32), block.to(tl.uint32)
+    c3 = tl.full(c0.shape, step, tl.uint32)
+    for _ in tl.static_range(ROUNDS):
+        p0, p1 = c0.to(tl.uint64) * MULTIPLIER_0, c2.to(tl.uint64) * MULTIPLIER_1
+        c0, c2 = (p1 >> 32).to(tl.uint32) ^ c1 ^ k0, (p0 >> 32).to(tl.uint32) ^ c3 ^ k1
+        c1, c3 = p1.to(tl.uint32), p0.to(tl.uint32)
+        k0 = tl.add(k0, KEY_STEP_0, sanitize_overflow=False)
+        k1 = tl.add(k1, KEY_STEP_1, sanitize_overflow=False)
+    return c0, c1, c2, c3
+
+
+@triton.jit
+def draw_mask(
+    seed: tl.tensor,
+    id_low: tl.tensor,
+    id_high: tl.tensor,
+    thresholds: tl.tensor,
+    threshold: tl.tensor,
+    step: tl.tensor,
+    slot: tl.tensor,
+    source: tl.tensor,
+    block: tl.tensor,
+    valid: tl.tensor,
+    PER_COLUMN: tl.constexpr,
+    REAL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The kept columns `[lanes, 8]` of one edge for each lane, and the scale."""
+    low = tl.load(id_low + slot)
+    high = low >> 31 if id_high is None else tl.load(id_high + slot)
+    if thresholds is not None:
+        threshold = tl.load(thresholds + source)
+    else:
+        threshold = tl.full(slot.shape, threshold, tl.int32)
+    w0, w1, w2, w3 = philox(seed, low, high, block if PER_COLUMN else block * 0, step)
+    # With the draw in a word's high half, the bits below it cannot change the comparison.
+    if PER_COLUMN:
+        draws = interleave(w0 << 16, w0, w1 << 16, w1, w2 << 16, w2, w3 << 16, w3)
+    else:
+        draws = tl.broadcast_to((w0 << 16)[:, None], (slot.shape[0], BLOCK))
+    alive = valid & (threshold < DRAWS)
+    keep = (draws >= (threshold.to(tl.uint32) << 16)[:, None]) & alive[:, None]
+    return keep, divide(tl.full(slot.shape, DRAWS, REAL), tl.maximum(DRAWS - threshold, 1).to(REAL))
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is not in float32."""
+    return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)
+
+
+@triton.jit
+def slope(x: tl.tensor, negative_slope: tl.tensor) -> tl.tensor:
+    """leaky_relu(x) is x * slope(x)."""
+    return tl.where(x > 0, 1, tl.full([], negative_slope, x.dtype))
+
+
+@triton.jit
+def exp_below(score: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """exp(score - peak), which is 0 rather than NaN while every score so far is -inf."""
+    return tl.exp(score - tl.where(peak == NEGATIVE_INFINITY, 0, peak))
+
+
+@triton.jit
+def inverse(total: tl.tensor) -> tl.tensor:
+    """1 / total. A total of 0 only ever divides zeros."""
+    return 1 / tl.where(total == 0, 1, total)

@@ -1,0 +1,130 @@
+"""The mask in plain torch, which is its specification, and the arguments that select one."""
+
+import math
+import numbers
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MODES = ("message", "feature", "edge", "node")
+PER_COLUMN_MODES = ("message", "feature")
+PER_SOURCE_MODES = ("feature", "node")
+
+DRAWS = 1 << 16
+"""The values of a draw. As a threshold, it drops everything."""
+BLOCK = 8
+"""The columns that one Philox call serves."""
+
+PHILOX_ROUNDS = 10
+PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+_LOW = 0xFFFFFFFF
+
+
+def philox(counter: list[Tensor], key: list[Tensor]) -> list[Tensor]:
+    """Philox4x32-10 on int64 tensors that hold 32 bits each and broadcast together."""
+    (c0, c1, c2, c3), (k0, k1) = counter, key
+    for _ in range(PHILOX_ROUNDS):
+        p0, p1 = c0 * PHILOX_MULTIPLIERS[0], c2 * PHILOX_MULTIPLIERS[1]
+        c0, c1, c2, c3 = (p1 >> 32 ^ c1 ^ k0) & _LOW, p1, (p0 >> 32 ^ c3 ^ k1) & _LOW, p0
+        k0, k1 = k0 + PHILOX_KEY_STEPS[0], k1 + PHILOX_KEY_STEPS[1]
+    return [c0, c1 & _LOW, c2, c3 & _LOW]
+
+
+def draws(ids: Tensor, width: int, seed: Tensor, step: int) -> Tensor:
+    """The 16-bit draws [len(ids), width] of int64 ids."""
+    ids, seed = ids[:, None], seed.reshape(())
+    blocks = torch.arange(-(-width // BLOCK), device=ids.device)
+    counter = [ids & _LOW, ids >> 32 & _LOW, blocks, torch.full_like(seed, step)]
+    words = torch.stack(philox(counter, [seed & _LOW, seed >> 32 & _LOW]), dim=-1)
+    return torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(1)[:, :width]
+
+
+def threshold_of(p: float) -> int:
+    return math.floor(p * DRAWS + 0.5)
+
+
+def unchecked_thresholds_of(p: Tensor) -> Tensor:
+    return (p.double() * DRAWS + 0.5).floor().int()
+
+
+def thresholds_of(p: Tensor) -> Tensor:
+    """The int32 thresholds of rates. Checking their range waits for the device."""
+    outside = ~((p >= 0) & (p <= 1))
+    if outside.any():
+        where = f" at index {int(outside.nonzero()[0])}" if p.dim() else ""
+        raise ValueError(f"p must be in [0, 1], got {float(p[outside][0])}{where}")
+    return unchecked_thresholds_of(p)
+
+
+def check_rate(p: float) -> None:
+    if not isinstance(p, (float, int, numbers.Real)):
+        raise TypeError(f"p must be a float, a tensor or Rates, got {type(p).__name__}")
+    if not 0 <= p <= 1:
+        raise ValueError(f"p must be in [0, 1], got {p}")
+
+
+def check_rate_tensor(p: Tensor) -> None:
+    if not isinstance(p, Tensor) or not p.is_floating_point():
+        raise TypeError(f"p must be a floating-point tensor, got {getattr(p, 'dtype', type(p))}")
+    if p.dim() > 1:
+        raise ValueError(f"p must hold one rate for each source, got shape {tuple(p.shape)}")
+    if p.requires_grad:
+        raise ValueError("p requires grad, but the mask has no gradient; pass p.detach()")
+
+
+def check_mode(mode: str) -> None:
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
+
+
+class Rates:
+    """One drop rate for each source node, checked once, so that a call never waits for the device.
+
+    Example:
+        >>> rates = Rates(torch.tensor([0.1, 0.5, 0.9]))
+        >>> len(rates)
+        3
+    """
+
+    def __init__(self, rates: Tensor) -> None:
+        check_rate_tensor(rates)
+        if rates.dim() != 1:
+            raise ValueError("Rates takes one rate for each source; pass a single rate as a float")
+        with torch.inference_mode(False):
+            self._thresholds = thresholds_of(rates)
+
+    @property
+    def device(self) -> torch.device:
+        return self._thresholds.device
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Rates":
+        moved = Rates.__new__(Rates)
+        moved._thresholds = self._thresholds.to(torch.device(device), non_blocking=non_blocking)
+        return moved
+
+    def __len__(self) -> int:
+        return len(self._thresholds)
+
+    def __repr__(self) -> str:
+        return f"Rates(sources={len(self)}, device={self.device})"
+
+
+torch.serialization.add_safe_globals([Rates])
+
+Rate = float | Tensor | Rates
+Seed = int | Tensor | None
+
+
+class Mask(NamedTuple):
+    """Selects one mask. These are arguments of every registered op, in this order."""
+
+    seed: Tensor | None = None  # one int64; None keeps everything
+    threshold: int = 0
+    thresholds: Tensor | None = None  # replaces `threshold`: int32 [sources], or 0-d on the CPU
+    step: int = 0
+    mode: str = "message"
+
+
+MASK_SCHEMA = "Tensor? seed, int threshold, Tensor? thresholds, SymInt step, str mode"

@@ -1,0 +1,15 @@
+"""The public functions, their registered ops and their derivatives."""
+
+from .attention import drop_attention
+from .inspection import diversity_rates, message_mask
+from .message import drop_message
+from .scatter import drop_rows, drop_scatter
+
+__all__ = [
+    "diversity_rates",
+    "drop_attention",
+    "drop_message",
+    "drop_rows",
+    "drop_scatter",
+    "message_mask",
+]

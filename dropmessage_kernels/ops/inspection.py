@@ -1,0 +1,75 @@
+"""Functions that describe a mask or a graph's rates, without aggregating anything."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graph import Graph
+from ..graph.cache import Edges
+from ..graph.inputs import read_adjacency
+from ..mask import PER_COLUMN_MODES, PER_SOURCE_MODES, Rate, Rates, draws
+from .arguments import check_width, read_mask
+
+_CHUNK_ELEMENTS = 1 << 20
+
+
+def _edges(graph: Any, sources: int | None = None) -> Edges:
+    """`sources` sizes a graph that has no size of its own."""
+    if isinstance(graph, Graph):
+        return graph._edges
+    edge_index, _, size = read_adjacency(graph, None)
+    if size is None and sources is not None and edge_index.numel():
+        size = (sources, max(int(edge_index[1].max()) + 1, 0))
+    return Graph(edge_index, size or sources)._edges
+
+
+def message_mask(
+    graph: Any, width: int, p: Rate, *, seed: int | Tensor, mode: str = "message", step: int = 0
+) -> Tensor:
+    """The elements that the ops keep, as bool `[E, width]` in the graph's edge order.
+
+    With heads, `width` is `H * F`. This is the one function that builds an edges x columns matrix.
+
+    Example:
+        >>> message_mask(torch.tensor([[0], [1]]), 4, 0.5, seed=0)
+        tensor([[ True, False,  True,  True]])
+    """
+    check_width(width)
+    if seed is None:
+        raise TypeError("seed must be an int or a tensor, got None")
+    per_node = isinstance(p, Rates) or (isinstance(p, Tensor) and p.dim() == 1)
+    edges = _edges(graph, len(p) if per_node else None)  # type: ignore[arg-type]
+    source, device = edges.edge_index[0].long(), edges.edge_index.device
+    mask = read_mask(p, True, mode, seed, step, edges.sources, device)
+    keep = torch.ones((len(source), width), dtype=torch.bool, device=device)
+    if mask.seed is None or width == 0:
+        return keep
+
+    if mode in PER_SOURCE_MODES:
+        ids = source if edges.source_id is None else edges.source_id[source]
+    else:
+        ids = torch.arange(len(source), device=device) if edges.edge_id is None else edges.edge_id
+    thresholds = torch.tensor(mask.threshold) if mask.thresholds is None else mask.thresholds
+    thresholds = thresholds[source] if per_node else thresholds.to(device).expand(len(source))
+    columns, length = width if mode in PER_COLUMN_MODES else 1, max(_CHUNK_ELEMENTS // width, 1)
+    for start in range(0, len(source), length):
+        chunk = slice(start, start + length)
+        keep[chunk] = draws(ids[chunk].long(), columns, mask.seed, step) >= thresholds[chunk, None]
+    return keep
+
+
+def diversity_rates(graph: Any, width: int) -> Tensor:
+    """For each source, the highest rate that keeps information diversity in expectation.
+
+    That is `1 - max(1 / max(out-degree, 1), 1 / width)`, from Theorem 3 of the DropMessage paper.
+
+    Example:
+        >>> diversity_rates(torch.tensor([[0, 0, 1], [1, 2, 2]]), 16)
+        tensor([0.5000, 0.0000, 0.0000])
+    """
+    if width < 1:
+        raise ValueError(f"width must be at least 1, got {width}")
+    edges = _edges(graph)
+    degree = edges.edge_index[0].bincount(minlength=edges.sources)
+    return 1 - 1 / degree.clamp(1, width)

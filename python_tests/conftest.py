@@ -1,0 +1,99 @@
+import functools
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+from dropmessage_kernels import backends, library
+from dropmessage_kernels.backends.native import Cpu
+
+from . import hosted
+
+ISAS = tuple(f"cpu-{isa}" for isa in library.ISAS)
+for isa in library.ISAS:
+    backends.LOADERS[f"cpu-{isa}"] = lambda _, isa=isa: Cpu(library.CpuLibrary(isa))
+for name in hosted.NAMES:
+    backends.LOADERS[name] = functools.partial(hosted.load, name)
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+    @property
+    def interpreted(self):
+        return self == ("triton", "cpu")
+
+
+def needs(missing):
+    """Skips for a missing tool, except in CI, which installs them all."""
+    if missing:
+        (pytest.fail if os.environ.get("DROPMESSAGE_CI") else pytest.skip)(f"needs {missing}")
+
+
+def targets(names):
+    on_gpu = [Target(name, "cuda") for name in ("cuda", "triton", "reference")]
+    return [
+        *(pytest.param(Target(name, "cpu"), id=name) for name in names),
+        *(pytest.param(t, id=f"gpu-{t.backend}", marks=pytest.mark.gpu) for t in on_gpu),
+    ]
+
+
+def usable(target):
+    if target.backend in hosted.NAMES:
+        needs(hosted.missing_tool(target.backend))
+    if target.backend in ISAS and target.backend[4:] not in library.cpu_library().isas:
+        pytest.skip("this processor lacks the instruction set")
+    if target.backend == "triton":
+        pytest.importorskip("triton")
+    if target.interpreted and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("Triton runs on the GPU here")
+    return target
+
+
+@pytest.fixture(params=targets(["reference", "triton", *ISAS, *hosted.NAMES]))
+def build(request):
+    """Every build of the kernels."""
+    return usable(request.param)
+
+
+@pytest.fixture(params=targets(["reference", "triton", "cpu", "emulated-cuda"]))
+def target(request):
+    """One build of each back end."""
+    return usable(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def poisoned_outputs(monkeypatch):
+    """Seeds torch, and fills fresh tensors with NaN, so that an element left unwritten shows."""
+    torch.manual_seed(0)
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(like, shape, dtype=None):
+        tensor = new_empty(like, shape, dtype=dtype)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
+
+    for module in ("primitives", "attention"):
+        monkeypatch.setattr(f"dropmessage_kernels.ops.{module}.empty", poisoned)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))

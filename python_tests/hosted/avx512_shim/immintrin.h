@@ -1,0 +1,32 @@
+// Stands in for the compiler's header, so that the AVX-512 kernels run on any processor.
+// The intrinsics are SIMDe's portable ones. Debian's version lacks three conversions.
+#pragma once
+
+#define SIMDE_NO_NATIVE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/blend.h>
+#include <simde/x86/avx512/cmpeq.h>
+#include <simde/x86/avx512/loadu.h>
+#include <simde/x86/avx512/mul.h>
+#include <simde/x86/avx512/permutex2var.h>
+#include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/srli.h>
+#include <string.h>
+
+template <class ToLane, class FromLane, class To, class From>
+To convert_lanes(From from) {
+  FromLane in[16];
+  ToLane out[16];
+  memcpy(in, &from, sizeof in);
+  for (int i = 0; i < 16; ++i) out[i] = ToLane(in[i]);
+  To to;
+  memcpy(&to, out, sizeof to);
+  return to;
+}
+
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
+#define _mm512_cvtepu16_epi32(a) convert_lanes<uint32_t, uint16_t, __m512i>(a)
+#define _mm512_cvtph_ps(a) convert_lanes<float, _Float16, __m512>(a)
+#define _mm512_cvtps_ph(a, nearest) convert_lanes<_Float16, float, __m256i>(a)
