@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import distributed
 from .backends import available_backends
 from .graph import Graph
 from .mask import Rates
@@ -24,6 +25,7 @@ __all__ = [
     "Graph",
     "Rates",
     "available_backends",
+    "distributed",
     "diversity_rates",
     "drop_attention",
     "drop_message",

@@ -126,5 +126,8 @@ class Mask(NamedTuple):
     step: int = 0
     mode: str = "message"
 
+    def at_step(self, step: int) -> "Mask":
+        return Mask(self.seed, self.threshold, self.thresholds, step, self.mode)
+
 
 MASK_SCHEMA = "Tensor? seed, int threshold, Tensor? thresholds, SymInt step, str mode"

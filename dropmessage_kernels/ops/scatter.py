@@ -28,7 +28,7 @@ def _row_thresholds(thresholds: Tensor, source: Tensor) -> Tensor:
     return thresholds[source]
 
 
-_row_thresholds_op = define(
+row_thresholds = define(
     "row_thresholds(Tensor thresholds, Tensor source) -> Tensor",
     _row_thresholds,
     lambda thresholds, source: thresholds.new_empty(source.shape),
@@ -57,7 +57,7 @@ def _read_row_mask(
         raise ValueError(f"{need} needs source=, the node that each row comes from")
     mask = read_mask(p, training, mode, seed, step, None, rows.device)
     if per_node and training:
-        return Mask(mask.seed, 0, _row_thresholds_op(mask.thresholds, source), step, mode)
+        return Mask(mask.seed, 0, row_thresholds(mask.thresholds, source), step, mode)
     return mask
 
 

@@ -1,0 +1,19 @@
+"""PyG's layers with DropMessage fused in, and `convert`, which swaps them into a model."""
+
+from .conversion import convert
+from .gat import GATConv, InputGATConv
+from .gcn import APPNP, DAGNN, GCN2Conv, GCNConv
+from .neighbours import GINConv, GraphConv, SAGEConv
+
+__all__ = [
+    "APPNP",
+    "DAGNN",
+    "GATConv",
+    "GCN2Conv",
+    "GCNConv",
+    "GINConv",
+    "GraphConv",
+    "InputGATConv",
+    "SAGEConv",
+    "convert",
+]
