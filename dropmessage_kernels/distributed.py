@@ -1,5 +1,6 @@
 """One graph across the ranks of torch.distributed: each owns a range of nodes and their edges in."""
 
+import copy
 from collections.abc import Hashable
 from typing import Any
 
@@ -161,6 +162,21 @@ class Shard:
                 f"x has shape {list(x.shape)}, but this rank owns {len(self.nodes)} nodes"
             )
         return _Gather.apply(x, self)
+
+    def select_edges(self, keep: Tensor) -> "Shard":
+        """With only the edges where a bool tensor is true. Needs no communication."""
+        edge_index, weight, edge_id = self.graph._edges[:3]
+        assert edge_id is not None
+        part = copy.copy(self)
+        part.edges, part._normalised = self.edges[keep], {}
+        part.graph = Graph(
+            edge_index[:, keep],
+            self.graph.size,
+            edge_weight=None if weight is None else weight[keep],
+            edge_id=edge_id[keep],
+            source_id=self.sources,
+        )
+        return part
 
     def shared_seed(self) -> Tensor:
         """A fresh seed from the first rank's generator."""

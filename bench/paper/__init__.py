@@ -1,0 +1,1 @@
+"""Reproduces the experiments of the DropMessage paper: `python -m bench.paper --help`."""

@@ -1,0 +1,35 @@
+"""Runs the paper's experiments, skipping finished runs, and writes tables and figures."""
+
+import argparse
+from pathlib import Path
+
+from dropmessage_kernels.train.options import count
+from dropmessage_kernels.train.settings import DATASETS, MODELS
+
+from .report import write_report
+from .sections import SECTIONS, Sections
+from .store import Store
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.paper", description=__doc__)
+    add = parser.add_argument
+    add("--sections", nargs="*", choices=SECTIONS, default=SECTIONS, help="none: only the report")
+    add("--data-dir", type=Path, default=Path("data"))
+    add("--out", type=Path, default=Path("runs/paper"), help="holds one JSON file for each section")
+    add("--page", type=Path, help="the Markdown page whose tables to fill; default: one in --out")
+    add("--datasets", nargs="+", choices=DATASETS, help="default: each section's own")
+    add("--models", nargs="+", choices=MODELS, help="default: each section's own")
+    add("--runs", type=count, help="default: 10 for nodes, else 3")
+    add("--epochs", type=count, help="default: each data set's own")
+    add("--full-size", action="store_true", help="for molecules: 5 layers of 300, 100 epochs")
+    add("--device", default="cpu")
+    options = parser.parse_args(argv)
+    options.out.mkdir(parents=True, exist_ok=True)
+    for section in options.sections:
+        getattr(Sections(options, Store(options.out / f"{section}.json")), section)()
+    write_report(options.out, options.page or options.out / "report.md")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Data sets, models, tasks and the training loop behind `dropmessage train`."""

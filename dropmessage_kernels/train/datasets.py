@@ -1,0 +1,123 @@
+"""The built-in data sets. The data folder is written to only when files are missing from it."""
+
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch_geometric import datasets
+from torch_geometric.data import download_url, extract_zip
+from torch_geometric.utils import cumsum, to_undirected
+
+from .data import Molecules, NodeData, Split, standardised
+from .generated import communities
+
+OGB_URL = "https://snap.stanford.edu/ogb/data"
+_PLANETOID = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}
+_CONNECT_SECONDS = 10
+
+
+def _ensure(folder: Path, files: Sequence[str], origin: str, fetch: Callable[[Path], Path]) -> None:
+    """`fetch` downloads into a scratch folder, so an interrupted download leaves nothing behind."""
+    if not (missing := [file for file in files if not (folder / file).exists()]):
+        return
+    timeout = socket.getdefaulttimeout()
+    try:
+        socket.setdefaulttimeout(_CONNECT_SECONDS)
+        with tempfile.TemporaryDirectory() as scratch:
+            fetched = fetch(Path(scratch))
+            for file in missing:
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(fetched / file, folder / file)
+    except Exception as error:  # each HTTP client has errors of its own
+        raise FileNotFoundError(
+            f"{folder} lacks {', '.join(missing)}, and the download failed ({error}). "
+            f"Get them from {origin} and put them there, or pass another --data-dir"
+        ) from error
+    finally:
+        socket.setdefaulttimeout(timeout)
+
+
+def _from_pyg(dataset: Any, root: Path, *name: str) -> Any:
+    with tempfile.TemporaryDirectory() as processed:
+
+        class Reader(dataset):
+            processed_dir = processed
+
+            def _download(self) -> None:
+                self.log, folder = False, Path(self.raw_dir)
+                files = [Path(path).name for path in self.raw_paths]
+                origin = getattr(self, "url", f"PyG's {dataset.__name__} data set")
+                _ensure(folder, files, origin, self._fetch)
+                self.root = str(root)
+
+            def _fetch(self, scratch: Path) -> Path:
+                self.root = str(scratch)
+                super()._download()
+                return Path(self.raw_dir)
+
+        return Reader(str(root), *name)[0]
+
+
+def _node_data(name: str, data: Any, x: Tensor, metric: str = "accuracy") -> NodeData:
+    masks = (data[f"{part}_mask"].view(len(x), -1).unbind(1) for part in Split._fields)
+    splits = [Split.of_masks(*three) for three in zip(*masks, strict=True)]
+    return NodeData(name, name, data.edge_index, x, data.y, splits, metric)
+
+
+def _from_ogb(root: Path, name: str, archive: str, split: str, raw: dict[str, str]) -> list[Tensor]:
+    """OGB's raw files, each with its dtype, and then the three parts of its split."""
+    folder, url = root / name.replace("-", "_"), f"{OGB_URL}/{archive}.zip"
+    files = {f"raw/{file}.csv.gz": dtype for file, dtype in raw.items()}
+    files |= {f"split/{split}/{part}.csv.gz": "int64" for part in ("train", "valid", "test")}
+
+    def fetch(scratch: Path) -> Path:
+        extract_zip(download_url(url, str(scratch)), str(scratch))
+        return scratch / Path(archive).name
+
+    _ensure(folder, list(files), url, fetch)
+    return [
+        torch.tensor(pd.read_csv(folder / file, header=None, dtype=dtype).to_numpy()).contiguous()
+        for file, dtype in files.items()
+    ]
+
+
+def _arxiv(root: Path) -> NodeData:
+    raw = {"edge": "int64", "node-feat": "float32", "node-label": "int64"}
+    edges, x, y, *split = _from_ogb(root, "ogbn-arxiv", "nodeproppred/arxiv", "time", raw)
+    edge_index, splits = to_undirected(edges.t()), [Split(*map(torch.flatten, split))]
+    return NodeData("ogbn-arxiv", "ogbn-arxiv", edge_index, x, y.flatten(), splits)
+
+
+def _molecules(root: Path, name: str) -> Molecules:
+    archive = f"graphproppred/csv_mol_download/{name.removeprefix('ogbg-mol')}"
+    raw = dict.fromkeys(["edge", "node-feat", "num-node-list", "num-edge-list"], "int32")
+    bonds, x, atom_counts, bond_counts, y, *split = _from_ogb(
+        root, name, archive, "scaffold", raw | {"graph-label": "float32"}
+    )
+    ptrs = [cumsum(counts.flatten().long()) for counts in (atom_counts, bond_counts)]
+    metric = "roc_auc" if name == "ogbg-molhiv" else "average_precision"
+    return Molecules(name, name, x, bonds.t(), *ptrs, y, Split(*map(torch.flatten, split)), metric)  # type: ignore[call-arg]
+
+
+def load_dataset(name: str, root: Path) -> NodeData | Molecules:
+    if name in _PLANETOID:
+        data = _from_pyg(datasets.Planetoid, root, _PLANETOID[name])
+        return _node_data(name, data, torch.nn.functional.normalize(data.x, p=1))
+    if name == "flickr":
+        data = _from_pyg(datasets.Flickr, root / "Flickr")
+        return _node_data(name, data, data.x)
+    if name == "tolokers":
+        data = _from_pyg(datasets.HeterophilousGraphDataset, root, "Tolokers")
+        return _node_data(name, data, standardised(data.x), "roc_auc")
+    return _arxiv(root) if name == "ogbn-arxiv" else _molecules(root, name)
+
+
+def generated_dataset() -> NodeData:
+    edge_index, x, y = communities(nodes=20_000, edges=200_000, width=64, classes=8)
+    return NodeData("a generated graph", "generated", to_undirected(edge_index), x, y)

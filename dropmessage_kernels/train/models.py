@@ -1,0 +1,155 @@
+"""The five backbones, each with any of the five ways of dropping."""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.nn import Linear
+
+from .. import nn
+from ..distributed import Shard
+from ..graph import Graph
+from ..mask import Rate
+from ..ops import drop_message, drop_rows, drop_scatter
+from .ranks import BatchNorm
+from .settings import Settings
+from .sparse import SparseFeatures
+
+ATOM_CATEGORIES = 119  # the most that a feature of OGB's atoms has
+
+
+def _masks_input(layer: Any, aggregate_first: bool) -> bool:
+    return aggregate_first and layer.training and layer.message_dropout != 0
+
+
+def _project(x: Tensor | SparseFeatures, weight: Tensor, backend: str) -> Tensor:
+    return x.times(weight, backend) if isinstance(x, SparseFeatures) else F.linear(x, weight)
+
+
+def _dense(x: Tensor | SparseFeatures) -> Tensor:
+    return x.dense if isinstance(x, SparseFeatures) else x
+
+
+class _GCN(nn.GCNConv):
+    def forward(self, x: Any, graph: Any, weight: Tensor | None = None, seed: Any = None) -> Tensor:
+        if isinstance(x, Tensor) or _masks_input(self, self.aggregate_first):
+            return super().forward(_dense(x), graph, weight, seed)
+        x = _project(x, self.lin.weight, self.backend)
+        return self._send(self._normalised_route(x, graph, weight, seed), x) + self.bias
+
+
+class _Propagated(torch.nn.Module):
+    """K hops of APPNP and a linear map. The paper's code runs the hops on the layer's input."""
+
+    def __init__(self, inputs: int, outputs: int, settings: Settings, **drop: Any) -> None:
+        super().__init__()
+        self.hops, self.lin = nn.APPNP(settings.hops, settings.alpha, **drop), _linear(inputs, outputs)
+        self.aggregate_first = settings.aggregate_first
+
+    def forward(self, x: Tensor | SparseFeatures, graph: Any) -> Tensor:
+        if _masks_input(self.hops, self.aggregate_first):
+            return self.lin(self.hops(_dense(x), graph))
+        return self.hops(_project(x, self.lin.weight, self.hops.backend), graph) + self.lin.bias
+
+
+def _linear(inputs: int, outputs: int) -> Linear:
+    return Linear(inputs, outputs, weight_initializer="glorot", bias_initializer="zeros")
+
+
+def _layers(inputs: int, outputs: int, s: Settings, **drop: Any) -> list[torch.nn.Module]:
+    sizes = list(itertools.pairwise([inputs, *[s.hidden] * (s.layers - 1), outputs]))
+    heads = [s.heads] * (s.layers - 1) + [1]
+    match s.model:
+        case "gcn":
+            return [_GCN(*size, aggregate_first=s.aggregate_first, **drop) for size in sizes]
+        case "gat" if s.aggregate_first:
+            return [nn.InputGATConv(*size, h, **drop) for size, h in zip(sizes, heads, strict=True)]
+        case "gat":
+            return [nn.GATConv(i, o // h, h, **drop) for (i, o), h in zip(sizes, heads, strict=True)]
+        case "appnp":
+            return [_Propagated(*size, s, **drop) for size in sizes]
+        case "dagnn":
+            return [*(_linear(*size) for size in sizes), nn.DAGNN(outputs, s.hops, **drop)]
+    deep = [nn.GCN2Conv(s.hidden, s.alpha, 0.5, i + 1, **drop) for i in range(s.layers)]
+    return [_linear(inputs, s.hidden), *deep, _linear(s.hidden, outputs)]
+
+
+class Network(torch.nn.Module):
+    """From node features to node outputs, on a `Graph` or a `Shard`.
+
+    The baselines act on each layer's input. Dropout and DropNode rescale; DropEdge removes edges
+    before they are normalised, and does not.
+    """
+
+    def __init__(self, inputs: int, outputs: int, settings: Settings, p: Rate = 0.0) -> None:
+        super().__init__()
+        self.drop, self.p, self.backend = settings.drop, p, settings.backend
+        rate = p if settings.drop == "message" else 0.0
+        layers = _layers(inputs, outputs, settings, message_dropout=rate, backend=settings.backend)
+        self.layers = torch.nn.ModuleList(layers)
+        hidden = len(layers) - 1 - (settings.model == "dagnn")
+        norm = BatchNorm if settings.batch_norm else torch.nn.Identity
+        self.norms = torch.nn.ModuleList(norm(settings.hidden) for _ in range(hidden))
+
+    def _drop_input(self, x: Any, graph: Graph | Shard, uses_graph: bool) -> tuple[Any, Any]:
+        if not self.training or self.drop in ("none", "message"):
+            return x, graph
+        shard = graph if isinstance(graph, Shard) else None
+        shared: dict[str, Any] = {"backend": self.backend}
+        if self.drop != "edge" and isinstance(x, SparseFeatures):
+            return x.dropped(self.p, self.drop == "node", self.backend), graph  # type: ignore[arg-type]
+        if self.drop != "edge":
+            if shard is not None:
+                shared |= {"seed": shard.shared_seed(), "edge_id": shard.sources[: len(x)]}
+            mode = "message" if self.drop == "dropout" else "edge"  # single elements, or whole rows
+            return drop_rows(x, self.p, mode=mode, **shared), graph
+        if not uses_graph:
+            return x, graph
+        if isinstance(graph, Shard):
+            shared |= {"seed": graph.shared_seed(), "edge_id": graph.edges.to(x.device)}
+            return x, graph.select_edges(drop_rows(x.new_ones(len(graph.edges)), self.p, **shared) > 0)
+        keep = drop_rows(torch.ones(graph.num_edges, device=graph.device), self.p, **shared) > 0
+        return x, Graph(graph.edge_index[:, keep], graph.size)
+
+    def forward(self, x: Any, graph: Any, edge_weight: Tensor | None = None) -> Tensor:
+        first, weight = x, () if edge_weight is None else (edge_weight,)
+        for number, layer in enumerate(self.layers):
+            is_linear = isinstance(layer, Linear)
+            x, kept = self._drop_input(x, graph, uses_graph=not is_linear)
+            if isinstance(layer, nn.GCN2Conv):
+                x = layer(x, first, kept, *weight)
+            elif is_linear:
+                x = _project(x, layer.weight, self.backend) + layer.bias
+            else:
+                x = layer(x, kept, *weight)
+            if number < len(self.norms):
+                x = self.norms[number](x).relu()
+            first = x if number == 0 else first
+        return x
+
+
+class MoleculeNetwork(torch.nn.Module):
+    """Embeds the atoms, runs a `Network`, and predicts from each molecule's mean."""
+
+    def __init__(self, inputs: int, outputs: int, settings: Settings, p: Rate = 0.0) -> None:
+        super().__init__()
+        self.atoms = torch.nn.Parameter(torch.empty(inputs * ATOM_CATEGORIES, settings.hidden))
+        torch.nn.init.normal_(self.atoms, std=inputs**-0.5)
+        self.network = Network(settings.hidden, settings.hidden, settings, p)
+        self.head, self.backend = _linear(settings.hidden, outputs), settings.backend
+
+    def forward(self, x: Tensor, edge_index: Tensor, molecule: Tensor) -> Tensor:
+        atoms, features = x.shape
+        category = x + ATOM_CATEGORIES * torch.arange(features, device=x.device)
+        ptr = features * torch.arange(atoms + 1, device=x.device)
+        bags = Graph.from_csr(ptr, category.flatten(), (len(self.atoms), atoms))
+        embedded = drop_message(self.atoms, bags, p=0.0, backend=self.backend)
+        states = self.network(embedded, Graph(edge_index, atoms))
+        return self.head(drop_scatter(states, molecule, p=0.0, reduce="mean", backend=self.backend))
+
+
+def build_model(inputs: int, outputs: int, settings: Settings, p: Rate = 0.0) -> torch.nn.Module:
+    model = (MoleculeNetwork if settings.task == "graph" else Network)(inputs, outputs, settings, p)
+    return model.to(settings.device, torch.float64 if settings.dtype == "float64" else torch.float32)
