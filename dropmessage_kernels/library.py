@@ -6,6 +6,7 @@ import os
 import struct
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ ISA_VARIABLE = "DROPMESSAGE_ISA"
 Field = Tensor | int | float | None
 """One field of a C struct: a tensor stands for its address, and None for null."""
 
+_CODES = {float: "d", type(None): "?7x"}  # None packs as false, padded to a null pointer
 _HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -38,16 +40,21 @@ class Library:
     def call(self, name: str, problem: Sequence[Field], launch: Sequence[Field]) -> None:
         function = getattr(self.dll, name)
         function.restype = ctypes.c_char_p
-        if error := function(_pack(problem), _pack(launch)):
+        fields: list[Any] = [*problem, *launch]
+        layout, tensors = _layout(tuple(map(type, fields)))
+        for place in tensors:
+            fields[place] = fields[place].data_ptr()
+        packed = layout.pack(*fields)
+        if error := function(packed, packed[8 * len(problem) :]):
             raise RuntimeError(f"{name} failed: {error.decode()}")
 
 
-def _pack(fields: Sequence[Field]) -> bytes:
-    values = [
-        0 if field is None else field if isinstance(field, (int, float)) else field.data_ptr()
-        for field in fields
-    ]
-    return struct.pack("".join(["d" if type(v) is float else "q" for v in values]), *values)
+@functools.cache
+def _layout(types: tuple[type, ...]) -> tuple[struct.Struct, list[int]]:
+    """How to pack fields of these types, and the places of the tensors among them."""
+    codes = [_CODES.get(kind, "q") for kind in types]
+    tensors = [place for place, kind in enumerate(types) if issubclass(kind, Tensor)]
+    return struct.Struct("".join(codes)), tensors
 
 
 class CpuLibrary(Library):
@@ -96,7 +103,7 @@ def cpu_library_for(tensor: Tensor) -> CpuLibrary | None:
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised tensor on `like`'s device, in huge pages if it is a large one on the CPU."""
-    tensor = like.new_empty(shape, dtype=dtype)
+    tensor = like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
     if tensor.nbytes >= 2 * _HUGE_PAGE_BYTES and (library := cpu_library_for(tensor)):
         library.dll.dm_cpu_advise_huge_pages(
             ctypes.c_void_p(tensor.data_ptr()), ctypes.c_int64(tensor.nbytes)

@@ -58,6 +58,7 @@ EDGES_SCHEMA = (
 _by_address: "weakref.WeakValueDictionary[Hashable, Plan]" = weakref.WeakValueDictionary()
 _by_storage = WeakIdKeyDictionary()  # a caller's storage -> its plans, most recently used first
 _lock = threading.Lock()
+_ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
 
 
 def _address(edges: Edges) -> Hashable:
@@ -141,13 +142,14 @@ def plan_of(edges: Edges) -> Plan:
 
 def is_eager(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors whose values may be read without a tracer missing it."""
-    return not (
+    if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-        or any(t is not None and (type(t) is not Tensor or t.is_meta) for t in tensors)
-    )
+    ):
+        return False
+    return _ORDINARY.issuperset(map(type, tensors))
 
 
 def pinned(edges: Edges) -> Edges:
@@ -155,6 +157,8 @@ def pinned(edges: Edges) -> Edges:
 
     Forward and backward then share one comparison, and see one graph whatever happens in between.
     """
-    if not is_eager(*edges[:4]) or hasattr(edges.edge_index, "_dropmessage_plan"):
+    if not is_eager(*edges[:4]) or edges.edge_index.is_meta:
+        return edges
+    if hasattr(edges.edge_index, "_dropmessage_plan"):
         return edges
     return Edges(*publish(_compare(_unflipped(edges)))[:4], *edges[4:])

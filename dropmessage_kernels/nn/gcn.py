@@ -139,7 +139,7 @@ class APPNP(_Normalised, pyg.APPNP):
             return self._send(route, x) * (1 - self.alpha) + self.alpha * start
         check_features(x)
         refuse_forward_ad(x)
-        gains = {"gain": 1.0 - self.alpha, "residual_gain": float(self.alpha)}
+        gains = {"gain": 1.0 - float(self.alpha), "residual_gain": float(self.alpha)}
         mean = self._reduction() == "mean"
         return gather_reduce(route.call, route.gather(x), route.weight, None, start, mean=mean, **gains)
 

@@ -143,4 +143,6 @@ def read_mask(
             thresholds = unchecked_thresholds_of(one * p)
         else:
             threshold = threshold_of(float(p))
-    return Mask(seed_tensor(seed, device), threshold, thresholds, step, mode) if training else Mask()
+    if not training:
+        return Mask()
+    return Mask(seed_tensor(seed, device), threshold, thresholds, int(step), mode)

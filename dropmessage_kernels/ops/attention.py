@@ -1,5 +1,6 @@
 """drop_attention: GAT's scores, softmax, mask and sum in one pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,14 +11,14 @@ from ..graph.inputs import FLOAT_DTYPES, Size, check_shape, check_tensor
 from ..library import empty
 from ..mask import Mask, Rate, Seed
 from .arguments import check_features, read_graph, read_mask
-from .primitives import Gradients, gather_reduce, per_edge_output
-from .registry import CALL_LENGTH, CALL_SCHEMA, Call, define, prepare, refuse_forward_ad
+from .primitives import gather_reduce, per_edge_output
+from .registry import Call, Gradients, define_on_graph, prepare, refuse_forward_ad
 
 
 def _attention(
-    x: Tensor, score_src: Tensor, score_dst: Tensor, negative_slope: float, *flat: Any
+    x: Tensor, score_src: Tensor, score_dst: Tensor, negative_slope: float, call: Call
 ) -> tuple[Tensor, Tensor, Tensor]:
-    backend, messages = prepare(Call.of(flat), x, by_head=True)
+    backend, messages = prepare(call, x, by_head=True)
     out = empty(x, (messages.csr.rows, *x.shape[1:]))
     peak, total = empty(score_dst, score_dst.shape), empty(score_dst, score_dst.shape)
     if not out.numel():
@@ -41,10 +42,10 @@ def _attention_edges(
     peak: Tensor,
     total: Tensor,
     negative_slope: float,
-    *flat: Any,
+    call: Call,
 ) -> tuple[Tensor, Tensor]:
     """Each edge's attention weight, and the gradient of its score: both `[positions, heads]`."""
-    backend, messages = prepare(Call.of(flat), x, by_head=True)
+    backend, messages = prepare(call, x, by_head=True)
     shape = (messages.topology.positions, messages.heads)
     alpha, grad_score = per_edge_output(messages, shape), per_edge_output(messages, shape)
     if messages.csr.slots and messages.width:
@@ -58,12 +59,12 @@ def _attention_edges(
 
 
 def _attention_edges_fake(x: Tensor, grad: Tensor, delta: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    shape = (Call.of(rest).edges.positions, x.shape[1])
+    shape = (rest[-1].edges.positions, x.shape[1])
     return delta.new_empty(shape), delta.new_empty(shape)
 
 
-def _attention_setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.call, ctx.negative_slope = Call.of(inputs), inputs[3]
+def _attention_save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, ...]) -> None:
+    ctx.negative_slope = inputs[3]
     ctx.save_for_backward(*inputs[:3], *output)
     ctx.mark_non_differentiable(*output[1:])
 
@@ -82,26 +83,26 @@ def _attention_backward(ctx: Any, grad: Tensor, *_: Tensor | None) -> Gradients:
     grad = grad.contiguous()
     delta = (grad.to(peak.dtype) * out).sum(dim=2)
     alpha, grad_score = _attention_edges_op(
-        x, grad, delta, score_src, score_dst, peak, total, ctx.negative_slope, *call.flat()
+        x, grad, delta, score_src, score_dst, peak, total, ctx.negative_slope, call
     )
     grad_src = sum_edges(call, grad_score, by_source=True) if needs[1] else None
     grad_dst = sum_edges(call, grad_score) if needs[2] else None
     del grad_score
     grad_x = gather_reduce(call, grad, alpha, transposed=True) if needs[0] else None
-    return (grad_x, grad_src, grad_dst, *[None] * (1 + CALL_LENGTH))
+    return grad_x, grad_src, grad_dst
 
 
-_attention_op = define(
+_attention_op = define_on_graph(
     "attention(Tensor x, Tensor score_src, Tensor score_dst, float negative_slope, "
-    f"{CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    "Call call) -> (Tensor, Tensor, Tensor)",
     _attention,
     _attention_fake,
-    _attention_setup,
+    _attention_save,
     _attention_backward,
 )
-_attention_edges_op = define(
+_attention_edges_op = define_on_graph(
     "attention_edges(Tensor x, Tensor grad, Tensor delta, Tensor score_src, Tensor score_dst, "
-    f"Tensor peak, Tensor total, float negative_slope, {CALL_SCHEMA}) -> (Tensor, Tensor)",
+    "Tensor peak, Tensor total, float negative_slope, Call call) -> (Tensor, Tensor)",
     _attention_edges,
     _attention_edges_fake,
 )
@@ -111,7 +112,7 @@ def attend(call: Call, x: Tensor, score_src: Tensor, score_dst: Tensor, slope: f
     """drop_attention on arguments that have been checked, and a graph without weights."""
     refuse_forward_ad(x, score_src, score_dst)
     real = real_dtype(x.dtype)
-    return _attention_op(x, score_src.to(real), score_dst.to(real), slope, *call.flat())[0]
+    return _attention_op(x, score_src.to(real), score_dst.to(real), float(slope), call)[0]
 
 
 def drop_attention(

@@ -5,6 +5,7 @@
 so its derivatives are sums in which only the winners take part.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,9 +13,7 @@ from torch import Tensor
 
 from ..backends.interface import Dot, Messages, Reduction, real_dtype
 from ..library import empty
-from .registry import CALL_LENGTH, CALL_SCHEMA, Call, define, dense, prepare
-
-Gradients = tuple[Tensor | None, ...]
+from .registry import Call, Gradients, define_on_graph, dense, prepare
 
 
 def _by_head(weight: Tensor | None) -> bool:
@@ -34,14 +33,12 @@ def gather_reduce(
     transposed: bool = False,
 ) -> Tensor:
     """gain * (each target's sum of messages) + residual_gain * residual, or its transpose."""
-    return _gather_reduce_op(
-        x, weight, residual, winner, gain, residual_gain, mean, transposed, *call.flat()
-    )
+    return _gather_reduce_op(x, weight, residual, winner, gain, residual_gain, mean, transposed, call)
 
 
 def gather_extremum(call: Call, x: Tensor, weight: Tensor | None, reduce: str) -> Tensor:
     """Each target's largest or smallest message, column by column."""
-    return _gather_extremum_op(x, weight, reduce, *call.flat())[0]
+    return _gather_extremum_op(x, weight, reduce, call)[0]
 
 
 def edge_dot(
@@ -54,7 +51,7 @@ def edge_dot(
     mean: bool = False,
 ) -> Tensor:
     """Each edge's message of `x`, dotted with its target's row of `y`."""
-    return _edge_dot_op(x, y, winner, by_head, mean, *call.flat())
+    return _edge_dot_op(x, y, winner, by_head, mean, call)
 
 
 def per_edge_output(messages: Messages, shape: tuple[int, ...]) -> Tensor:
@@ -72,11 +69,11 @@ def _gather_reduce(
     residual_gain: float,
     mean: bool,
     transposed: bool,
-    *flat: Any,
+    call: Call,
 ) -> Tensor:
     # Only the forward direction has a target's messages in one place, to divide their sum.
     backend, messages = prepare(
-        Call.of(flat),
+        call,
         x,
         weight,
         winner,
@@ -92,21 +89,18 @@ def _gather_reduce(
     return out
 
 
-def _gather_reduce_fake(x: Tensor, *arguments: Any) -> Tensor:
-    edges, transposed = Call.of(arguments).edges, arguments[-CALL_LENGTH - 1]
+def _gather_reduce_fake(x: Tensor, *rest: Any) -> Tensor:
+    transposed, (edges, _, _) = rest[-2:]
     return x.new_empty((edges.sources if transposed else edges.targets, *x.shape[1:]))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], winner: Tensor | None) -> None:
-    x, weight = inputs[:2]
-    # A Graph's tensors stay out of save_for_backward, where a hook could move them off their plan.
-    ctx.call = Call.of(inputs)
+def _save(ctx: Any, x: Tensor, weight: Tensor | None, winner: Tensor | None) -> None:
     ctx.save_for_backward(x if weight is not None and weight.requires_grad else None, weight, winner)
 
 
-def _gather_reduce_setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _save(ctx, inputs, winner=inputs[3])
-    ctx.gain, ctx.residual_gain, ctx.mean, ctx.transposed = inputs[4:8]
+def _gather_reduce_save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    x, weight, _, winner, ctx.gain, ctx.residual_gain, ctx.mean, ctx.transposed, _ = inputs
+    _save(ctx, x, weight, winner)
 
 
 def _differentiate(ctx: Any, grad: Tensor, gain: float, mean: bool, transposed: bool) -> Gradients:
@@ -129,24 +123,23 @@ def _differentiate(ctx: Any, grad: Tensor, gain: float, mean: bool, transposed: 
 
 def _gather_reduce_backward(ctx: Any, grad: Tensor) -> Gradients:
     grad_residual = grad * ctx.residual_gain if ctx.needs_input_grad[2] else None
-    gradients = _differentiate(ctx, grad, ctx.gain, ctx.mean, ctx.transposed)
-    return (*gradients, grad_residual, *[None] * (5 + CALL_LENGTH))
+    return (*_differentiate(ctx, grad, ctx.gain, ctx.mean, ctx.transposed), grad_residual)
 
 
-_gather_reduce_op = define(
+_gather_reduce_op = define_on_graph(
     "gather_reduce(Tensor x, Tensor? weight, Tensor? residual, Tensor? winner, float gain, "
-    f"float residual_gain, bool mean, bool transposed, {CALL_SCHEMA}) -> Tensor",
+    "float residual_gain, bool mean, bool transposed, Call call) -> Tensor",
     _gather_reduce,
     _gather_reduce_fake,
-    _gather_reduce_setup,
+    _gather_reduce_save,
     _gather_reduce_backward,
 )
 
 
 def _gather_extremum(
-    x: Tensor, weight: Tensor | None, reduce: str, *flat: Any
+    x: Tensor, weight: Tensor | None, reduce: str, call: Call
 ) -> tuple[Tensor, Tensor]:
-    backend, messages = prepare(Call.of(flat), x, weight, by_head=_by_head(weight))
+    backend, messages = prepare(call, x, weight, by_head=_by_head(weight))
     out = empty(x, (messages.csr.rows, *x.shape[1:]))
     winner = empty(x, out.shape, torch.int32)
     if out.numel():
@@ -154,33 +147,24 @@ def _gather_extremum(
     return out, winner
 
 
-def _gather_extremum_fake(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    shape = (Call.of(arguments).edges.targets, *x.shape[1:])
+def _gather_extremum_fake(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    shape = (rest[-1].edges.targets, *x.shape[1:])
     return x.new_empty(shape), x.new_empty(shape, dtype=torch.int32)
 
 
-def _gather_extremum_setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _save(ctx, inputs, winner=output[1])
-
-
-def _gather_extremum_backward(ctx: Any, grad: Tensor, _: Tensor | None) -> Gradients:
-    gradients = _differentiate(ctx, grad, gain=1.0, mean=False, transposed=False)
-    return (*gradients, *[None] * (1 + CALL_LENGTH))
-
-
-_gather_extremum_op = define(
-    f"gather_extremum(Tensor x, Tensor? weight, str reduce, {CALL_SCHEMA}) -> (Tensor, Tensor)",
+_gather_extremum_op = define_on_graph(
+    "gather_extremum(Tensor x, Tensor? weight, str reduce, Call call) -> (Tensor, Tensor)",
     _gather_extremum,
     _gather_extremum_fake,
-    _gather_extremum_setup,
-    _gather_extremum_backward,
+    lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], winner=output[1]),
+    lambda ctx, grad, _: _differentiate(ctx, grad, gain=1.0, mean=False, transposed=False),
 )
 
 
 def _edge_dot(
-    x: Tensor, y: Tensor, winner: Tensor | None, by_head: bool, mean: bool, *flat: Any
+    x: Tensor, y: Tensor, winner: Tensor | None, by_head: bool, mean: bool, call: Call
 ) -> Tensor:
-    backend, messages = prepare(Call.of(flat), x, winner=winner, by_head=by_head, mean=mean)
+    backend, messages = prepare(call, x, winner=winner, by_head=by_head, mean=mean)
     positions = messages.topology.positions
     out = per_edge_output(messages, (positions, messages.heads) if by_head else (positions,))
     if messages.csr.slots and messages.width:
@@ -188,15 +172,16 @@ def _edge_dot(
     return out
 
 
-def _edge_dot_fake(x: Tensor, y: Tensor, winner: Tensor | None, by_head: bool, *rest: Any) -> Tensor:
-    positions = Call.of(rest).edges.positions
-    shape = (positions, x.shape[1]) if by_head else (positions,)
+def _edge_dot_fake(
+    x: Tensor, y: Tensor, winner: Tensor | None, by_head: bool, mean: bool, call: Call
+) -> Tensor:
+    shape = (call.edges.positions, x.shape[1]) if by_head else (call.edges.positions,)
     return x.new_empty(shape, dtype=real_dtype(x.dtype))
 
 
-def _edge_dot_setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.call, ctx.mean = Call.of(inputs), inputs[4]
-    ctx.save_for_backward(*inputs[:3])
+def _edge_dot_save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    x, y, winner, _, ctx.mean, _ = inputs
+    ctx.save_for_backward(x, y, winner)
 
 
 def _edge_dot_backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -206,14 +191,13 @@ def _edge_dot_backward(ctx: Any, grad: Tensor) -> Gradients:
         grad_x = gather_reduce(ctx.call, y, grad, winner, mean=ctx.mean, transposed=True)
     if ctx.needs_input_grad[1]:
         grad_y = gather_reduce(ctx.call, x, grad, winner, mean=ctx.mean)
-    return (grad_x, grad_y, *[None] * (3 + CALL_LENGTH))
+    return grad_x, grad_y
 
 
-_edge_dot_op = define(
-    "edge_dot(Tensor x, Tensor y, Tensor? winner, bool by_head, bool mean, "
-    f"{CALL_SCHEMA}) -> Tensor",
+_edge_dot_op = define_on_graph(
+    "edge_dot(Tensor x, Tensor y, Tensor? winner, bool by_head, bool mean, Call call) -> Tensor",
     _edge_dot,
     _edge_dot_fake,
-    _edge_dot_setup,
+    _edge_dot_save,
     _edge_dot_backward,
 )

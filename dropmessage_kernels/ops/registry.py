@@ -1,8 +1,10 @@
 """Registers ops with torch, and turns their shared arguments into a back end's.
 
-Each op takes its own arguments, then a `Call`: the graph, the mask and the back end's name.
+An op on a graph takes its own arguments, then a `Call`: the graph, the mask and the back end.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +14,23 @@ from torch.autograd import forward_ad
 
 from ..backends import select
 from ..backends.interface import Backend, Messages, SlotMask, real_dtype
-from ..graph.cache import EDGES_SCHEMA, Edges, plan_of
+from ..graph.cache import EDGES_SCHEMA, Edges, is_eager, plan_of
 from ..mask import MASK_SCHEMA, PER_COLUMN_MODES, PER_SOURCE_MODES, Mask
 
 NAMESPACE = "dropmessage"
-CALL_SCHEMA = f"{EDGES_SCHEMA}, {MASK_SCHEMA}, str backend"
-_EDGES, _MASK = len(Edges._fields), len(Mask._fields)
-CALL_LENGTH = _EDGES + _MASK + 1
+_CALL_SCHEMA = f"{EDGES_SCHEMA}, {MASK_SCHEMA}, str backend"
+_EDGES = len(Edges._fields)
+_CALL_LENGTH = _EDGES + len(Mask._fields) + 1
+_PLAIN_KEYS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr()
+        for device in ("CPU", "CUDA")
+        for key in (device, f"Autograd{device}", f"Autocast{device}", "ADInplaceOrView")
+    ),
+)
+
+Gradients = tuple[Tensor | None, ...]
 
 _library = torch.library.Library(NAMESPACE, "DEF")
 
@@ -28,14 +40,11 @@ class Call(NamedTuple):
     mask: Mask
     backend: str
 
-    def flat(self) -> tuple[Any, ...]:
-        return (*self.edges, *self.mask, self.backend)
 
-    @staticmethod
-    def of(arguments: Sequence[Any]) -> "Call":
-        """From the end of an op's arguments."""
-        flat = arguments[-CALL_LENGTH:]
-        return Call(Edges(*flat[:_EDGES]), Mask(*flat[_EDGES:-1]), flat[-1])
+def _with_call(flat: Sequence[Any]) -> tuple[Any, ...]:
+    """A registered op's arguments, with the last ones gathered into a Call."""
+    own, rest = flat[:-_CALL_LENGTH], flat[-_CALL_LENGTH:]
+    return (*own, Call(Edges(*rest[:_EDGES]), Mask(*rest[_EDGES:-1]), rest[-1]))
 
 
 def define(
@@ -60,6 +69,70 @@ def define(
         qualified, backward or refuse, setup_context=setup_context, lib=_library
     )
     return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def _are_plain(tensors: list[Tensor]) -> bool:
+    """Whether the dispatcher has nothing to do: no lazy or batched tensor, and no profiler."""
+    keys = 0
+    for tensor in tensors:
+        keys |= torch._C._dispatch_keys(tensor).raw_repr()
+    return not (keys & ~_PLAIN_KEYS or torch.autograd._profiler_enabled())
+
+
+def define_on_graph(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[[Any, Sequence[Any], Any], None] | None = None,
+    backward: Callable[..., Gradients] | None = None,
+) -> Callable[..., Any]:
+    """Registers an op whose last argument is a Call, and returns a function that runs it.
+
+    `backward` finds the Call in `ctx.call`, and returns the gradients of the leading arguments.
+    On a small graph the dispatcher would cost several times the kernel, so plain eager calls go
+    straight to the same `kernel`, `save` and `backward`.
+    """
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        # A Graph's tensors stay out of save_for_backward, where a hook could move them off its plan.
+        ctx.call = inputs[-1]
+        if save is not None:
+            save(ctx, inputs, output)
+
+    def padded(ctx: Any, *grads: Tensor) -> Gradients:
+        assert backward is not None
+        gradients = backward(ctx, *grads)
+        return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        setup_context(ctx, inputs, output := kernel(*inputs))
+        return output
+
+    op = define(
+        schema.replace("Call call", _CALL_SCHEMA),
+        lambda *flat: kernel(*_with_call(flat)),
+        lambda *flat: fake(*_with_call(flat)),
+        lambda ctx, inputs, output: setup_context(ctx, _with_call(inputs), output),
+        backward and padded,
+    )
+    name = schema.partition("(")[0].title().replace("_", "")
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(padded)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+
+    leading = schema.partition("->")[0].count("Tensor")  # an op's tensors come first
+
+    def run(*inputs: Any) -> Any:
+        edges, mask, backend = inputs[-1]
+        if not torch.compiler.is_compiling():
+            tensors = [value for value in inputs[:leading] if value is not None]
+            if is_eager(*tensors, edges.edge_index, mask.seed) and _are_plain(tensors):
+                if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
+                    return kernel(*inputs)
+                if backward is not None:
+                    return function.apply(*inputs)
+        return op(*inputs[:-1], *edges, *mask, backend)
+
+    return run
 
 
 def refuse_forward_ad(*tensors: Tensor | None) -> None:

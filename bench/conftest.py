@@ -1,0 +1,63 @@
+"""The options and fixtures of `pytest bench`."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from . import graphs
+from .race import Race
+from .report import tables
+
+_RECORDS = pytest.StashKey[list[dict[str, Any]]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("dropmessage").addoption
+    add("--data-dir", type=Path, help="holds the real graphs; missing ones are generated")
+    add("--device", default="cpu")
+    add("--results", type=Path, help="each finished benchmark adds a line of JSON to this file")
+    add("--rounds", type=int, help="default: each benchmark's own")
+    add("--shrink", type=int, default=1, help="for a trial: generate graphs this many times smaller")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_RECORDS] = []
+    if (folder := config.getoption("data_dir")) and not folder.is_dir():
+        raise pytest.UsageError(f"--data-dir {folder} is not a folder")
+    if results := config.getoption("results"):
+        results.parent.mkdir(parents=True, exist_ok=True)
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    for name, table in tables(config.stash[_RECORDS]).items():
+        terminalreporter.write_sep("-", name)
+        terminalreporter.write_line(table)
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig: pytest.Config) -> torch.device:
+    return torch.empty(0, device=pytestconfig.getoption("device")).device
+
+
+@pytest.fixture(scope="session")
+def load(pytestconfig: pytest.Config, device: torch.device) -> Callable[[str], graphs.Workload]:
+    folder, shrink = pytestconfig.getoption("data_dir"), pytestconfig.getoption("shrink")
+    return functools.lru_cache(1)(lambda name: graphs.load(name, folder, device, shrink))
+
+
+@pytest.fixture
+def race(request: pytest.FixtureRequest, benchmark: Any, device: torch.device) -> Race:
+    def keep(record: dict[str, Any]) -> None:
+        request.config.stash[_RECORDS].append(record)
+        if path := request.config.getoption("results"):
+            with path.open("a") as file:
+                file.write(json.dumps(record) + "\n")
+
+    torch.manual_seed(0)
+    benchmark.group = request.function.__name__.removeprefix("bench_")
+    return Race(benchmark, device, request.config.getoption("rounds"), keep)

@@ -1,0 +1,69 @@
+"""Times contenders in turn, so that a machine's changing speed reaches all of them alike."""
+
+import functools
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from cpuinfo import get_cpu_info
+
+from dropmessage_kernels.library import cpu_library
+from dropmessage_kernels.train.measure import peak_bytes, seconds
+
+FORMAT_VERSION = 1
+Step = Callable[[], Any]
+
+
+@functools.cache
+def machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    info = get_cpu_info()
+    return (
+        f"{info.get('brand_raw')} (family {info.get('family')}, model {info.get('model')}), "
+        f"{cpu_library().isa}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    )
+
+
+@dataclass
+class Race:
+    benchmark: Any
+    device: torch.device
+    rounds: int | None
+    keep: Callable[[dict[str, Any]], None]
+
+    def __call__(
+        self,
+        steps: dict[str, Step],
+        *,
+        rounds: int = 9,
+        repeats: int = 1,
+        memory: bool = False,
+        **facts: Any,
+    ) -> None:
+        """The steps have been run once and checked. pytest-benchmark times the first; the others
+        run before each of its rounds. One timing covers `repeats` calls."""
+        times: dict[str, list[float]] = {name: [] for name in steps}
+
+        def run(names: list[str]) -> None:
+            for name in names:
+                taken = seconds(functools.partial(_repeat, steps[name], repeats), self.device)
+                times[name].append(taken / repeats)
+
+        first, *peers = steps
+        rounds = self.rounds or rounds
+        self.benchmark.pedantic(lambda: run([first]), setup=lambda: run(peers), rounds=rounds)
+        record = {"format": FORMAT_VERSION, "benchmark": self.benchmark.group, **facts}
+        record |= {"machine": machine(self.device), "rounds": rounds}
+        record["seconds"] = {name: round(statistics.median(t), 8) for name, t in times.items()}
+        if memory:
+            record["bytes"] = {name: peak_bytes(step, self.device) for name, step in steps.items()}
+        self.benchmark.extra_info.update(record)
+        self.keep(record)
+
+
+def _repeat(step: Step, repeats: int) -> None:
+    for _ in range(repeats):
+        step()
