@@ -28,7 +28,9 @@ def _cpu_only(device: torch.device) -> Iterator[None]:
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize(("name", "width"), [("ogbn-arxiv", 16), ("ogbn-arxiv", 128), ("star", 128)])
+@pytest.mark.parametrize(
+    ("name", "width"), [("ogbn-arxiv", 16), ("ogbn-arxiv", 128), ("star", 128)]
+)
 def bench_threads(race: Race, load: Load, name: str, width: int) -> None:
     contenders = Contenders(load(name), width, "float32")
     fused, threads = contenders.fused(), torch.get_num_threads()
@@ -47,7 +49,9 @@ def bench_threads(race: Race, load: Load, name: str, width: int) -> None:
 def bench_variants(race: Race, load: Load, name: str) -> None:
     contenders = Contenders(load(name), 128, "float32")
     steps = {"fused": contenders.fused()}
-    steps |= {dtype: Contenders(load(name), 128, dtype).fused() for dtype in ("bfloat16", "float16")}
+    steps |= {
+        dtype: Contenders(load(name), 128, dtype).fused() for dtype in ("bfloat16", "float16")
+    }
     for isa in cpu_library().isas[:-1]:
         backends.LOADERS[isa] = lambda _, isa=isa: Cpu(CpuLibrary(isa))  # type: ignore[misc]
         steps[isa] = contenders.fused(isa)
@@ -65,7 +69,9 @@ def touch_rows(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., int]:
 
 
 @pytest.mark.parametrize(("name", "width"), CELLS)
-def bench_gather(race: Race, load: Load, touch_rows: Callable[..., int], name: str, width: int) -> None:
+def bench_gather(
+    race: Race, load: Load, touch_rows: Callable[..., int], name: str, width: int
+) -> None:
     """The forward pass against fetching the same rows in the same order, and nothing else."""
     contenders, threads = Contenders(load(name), width, "float32", False), torch.get_num_threads()
     parts = load(name).matrices[0].col_indices().int().chunk(8 * threads)
@@ -73,7 +79,9 @@ def bench_gather(race: Race, load: Load, touch_rows: Callable[..., int], name: s
     with ThreadPoolExecutor(threads) as pool:
 
         def probe(ahead: int) -> Step:
-            return lambda: list(pool.map(lambda i: touch_rows(*rows, i.data_ptr(), len(i), ahead), parts))
+            return lambda: list(
+                pool.map(lambda i: touch_rows(*rows, i.data_ptr(), len(i), ahead), parts)
+            )
 
         steps = {f"gather: {ahead} rows ahead": probe(ahead) for ahead in (4, 16, 64)}
         race({"fused": contenders.fused(), **steps}, **contenders.facts)
@@ -83,14 +91,18 @@ def bench_gather(race: Race, load: Load, touch_rows: Callable[..., int], name: s
 def bench_build(race: Race, load: Load, order: str) -> None:
     work = load("ogbn-arxiv")
     edges = len(work.weight)
-    chosen = torch.randperm(edges) if order == "shuffled" else work.edge_index[0].argsort(stable=True)
+    chosen = (
+        torch.randperm(edges) if order == "shuffled" else work.edge_index[0].argsort(stable=True)
+    )
     edge_index, weight = work.edge_index[:, chosen], work.weight[chosen]
     contenders = Contenders(work, 64, "float32")
 
     def build() -> dm.Graph:
         return dm.Graph(edge_index, work.nodes, edge_weight=weight)
 
-    torch.testing.assert_close(*(dm.drop_message(contenders.x, g, p=0) for g in (build(), work.graph)))
+    torch.testing.assert_close(
+        *(dm.drop_message(contenders.x, g, p=0) for g in (build(), work.graph))
+    )
     steps = {"both directions": lambda: build().prepare(), "one direction": build}
     race(steps | {"fused": contenders.fused()}, order=order, **contenders.facts)
 

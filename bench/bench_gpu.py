@@ -23,7 +23,12 @@ CELLS = [
 ]
 SWEEP: dict[str, dict[str, tuple[int, ...]]] = {
     "cuda": {"warps": (1, 2, 8), "lanes": (4, 8, 16), "hub_edges": (64, 128, 1024)},
-    "triton": {"warps": (1, 4), "in_flight": (2, 8), "registers": (64, 96), "hub_edges": (64, 1024)},
+    "triton": {
+        "warps": (1, 4),
+        "in_flight": (2, 8),
+        "registers": (64, 96),
+        "hub_edges": (64, 1024),
+    },
 }
 _COPIES_OF_MESSAGES = 4  # that the unfused step holds at once, at most
 
@@ -32,7 +37,7 @@ _COPIES_OF_MESSAGES = 4  # that the unfused step holds at once, at most
 def runs_on(device: torch.device, pytestconfig: pytest.Config) -> dict[str, str]:
     """What runs each back end's benchmarks. A trial on the CPU goes through the same code."""
     if device.type == "cuda":
-        return {name: name for name in BACKENDS}
+        return {name: name for name in BACKENDS if backends.why_not(name, device) is None}
     if pytestconfig.getoption("shrink") == 1:
         pytest.skip("needs --device cuda, or --shrink for a trial")
     return dict.fromkeys(BACKENDS, "cpu")
@@ -60,7 +65,7 @@ def bench_gpu(
     steps["copy"] = lambda: block[0].copy_(block[1])
     # Each direction reads a row, an index, an id and a weight for each edge, and writes each row.
     moved = 2 * (edges * (width * x.itemsize + 12) + x.nbytes)
-    facts = contenders.facts | {"moved_bytes": moved, "copy_bytes": block.nbytes}
+    facts = dict(contenders.facts, moved_bytes=moved, copy_bytes=block.nbytes)
     race(steps, rounds=5, repeats=_repeats(contenders), **facts)
 
 

@@ -1,4 +1,4 @@
-"""A whole training step of a converted PyG model, against that model unfused and without dropout."""
+"""A whole training step of a converted PyG model, against it unfused, and without dropout."""
 
 import copy
 from typing import Any

@@ -22,7 +22,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--device", default="cpu")
     add("--results", type=Path, help="each finished benchmark adds a line of JSON to this file")
     add("--rounds", type=int, help="default: each benchmark's own")
-    add("--shrink", type=int, default=1, help="for a trial: generate graphs this many times smaller")
+    add(
+        "--shrink", type=int, default=1, help="for a trial: generate graphs this many times smaller"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:

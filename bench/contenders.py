@@ -23,7 +23,7 @@ class Contenders:
         self.work, self.width, self.backward = work, width, backward
         self.x = work.features(width, dtype).requires_grad_(backward)
         self.grad = work.features(width, dtype)
-        self.facts = work.facts | {"width": width, "dtype": dtype, "backward": backward}
+        self.facts = dict(work.facts, width=width, dtype=dtype, backward=backward)
 
     def _step(self, forward: Callable[[Tensor], Tensor]) -> Step:
         def step() -> tuple[Tensor, ...]:
@@ -42,18 +42,23 @@ class Contenders:
             keep = dm.message_mask(dm.Graph(ends, edge_id=ids), self.width, p, seed=0)
             messages = sent.detach()[ends[1 - side]].double() * work.weight[ids, None] * keep
             rows, row = ends[side].unique(return_inverse=True)
-            expected = messages.new_zeros(len(rows), self.width).index_add(0, row, messages) / (1 - p)
+            expected = messages.new_zeros(len(rows), self.width).index_add(0, row, messages) / (
+                1 - p
+            )
             error = (result.detach()[rows] - expected).norm() / expected.norm()
             assert error < (tolerance or 1e-4 + 8 * torch.finfo(sent.dtype).eps), "a wrong result"
 
     def fused(self, backend: str = "auto") -> Step:
         graph = self.work.graph
-        self._check(self._step(lambda x: dm.drop_message(x, graph, p=P, seed=0, backend=backend))(), P)
+        self._check(
+            self._step(lambda x: dm.drop_message(x, graph, p=P, seed=0, backend=backend))(), P
+        )
         return self._step(lambda x: dm.drop_message(x, graph, p=P, backend=backend))
 
     def spmm(self) -> dict[str, Step]:
         """Every plain product that torch has here, without dropout or autograd."""
-        x, steps = self.x.detach(), {}
+        x = self.x.detach()
+        steps: dict[str, Step] = {}
         products: dict[str, Callable[[Tensor, Tensor], Tensor]] = {}
         if x.is_cuda or x.dtype == torch.float32:
             products["A @ x"] = torch.matmul
@@ -62,7 +67,10 @@ class Contenders:
         for index in (torch.int32, torch.int64):
             a, transpose = (
                 torch.sparse_csr_tensor(
-                    m.crow_indices().to(index), m.col_indices().to(index), m.values().to(x.dtype), m.shape
+                    m.crow_indices().to(index),
+                    m.col_indices().to(index),
+                    m.values().to(x.dtype),
+                    m.shape,
                 )
                 for m in self.work.matrices
             )
@@ -87,7 +95,9 @@ class Contenders:
             messages = F.dropout(x.index_select(0, source) * weight[:, None], P)
             if has_scatter:
                 return torch_scatter.scatter(messages, target, 0, dim_size=x.shape[0])
-            return torch.zeros_like(x).scatter_add_(0, target[:, None].expand_as(messages), messages)
+            return torch.zeros_like(x).scatter_add_(
+                0, target[:, None].expand_as(messages), messages
+            )
 
         torch.compiler.reset()
         step = self._step(torch.compile(forward, dynamic=False) if compiled else forward)

@@ -2,8 +2,8 @@
 // No arithmetic, no rows of a graph, no output. Its time is a floor for the kernels'.
 #include <stdint.h>
 
-extern "C" int64_t touch_rows(const char* x, int64_t row_bytes, const int32_t* index,
-                              int64_t count, int64_t ahead) {
+extern "C" int64_t touch_rows(const char* x, int64_t row_bytes, const int32_t* index, int64_t count,
+                              int64_t ahead) {
   int64_t sum = 0;
   for (int64_t e = 0; e < count; ++e) {
     const char* row = x + index[e] * row_bytes;

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +47,7 @@ class Workload:
         return torch.randn(self.nodes, width, device=self.weight.device).to(getattr(torch, dtype))
 
     @property
-    def facts(self) -> dict[str, str | int]:
+    def facts(self) -> dict[str, Any]:
         return {"graph": self.name, "nodes": self.nodes, "edges": len(self.weight)}
 
 
@@ -80,4 +81,5 @@ def load(name: str, folder: Path | None, device: torch.device, shrink: int = 1) 
         edge_index = power_law_edges(nodes // shrink, edges // shrink).long()
         name = f"generated like {name}" + (f", {shrink} times smaller" if shrink > 1 else "")
     nodes = int(edge_index.max()) + 1
-    return Workload(name, *gcn_norm(to_undirected(edge_index.to(device)), None, nodes), nodes)
+    edge_index, weight = gcn_norm(to_undirected(edge_index.to(device)), None, nodes)
+    return Workload(name, edge_index, weight, nodes)

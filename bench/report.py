@@ -52,7 +52,9 @@ def _against_fused(r: Record, case: Row, names: list[Any]) -> list[Row]:
             "contender": name,
             "ms": _ms(r["seconds"][name]),
             "times fused": f"{r['seconds'][name] / r['seconds']['fused']:.1f}",
-            "peak MB": f"{(r['bytes'][name] - r.get('result_bytes', 0)) / 1e6:,.0f}".replace("-0", "0"),
+            "peak MB": f"{(r['bytes'][name] - r.get('result_bytes', 0)) / 1e6:,.0f}".replace(
+                "-0", "0"
+            ),
         }
         for name in names
     ]
@@ -60,7 +62,9 @@ def _against_fused(r: Record, case: Row, names: list[Any]) -> list[Row]:
 
 def _unfused(r: Record) -> list[Row]:
     case = _cell(r) | {"pass": "forward + backward" if r["backward"] else "forward"}
-    return _against_fused(r, case, [fastest(r, k) for k in ("fused", "spmm", "unfused", "compiled")])
+    return _against_fused(
+        r, case, [fastest(r, k) for k in ("fused", "spmm", "unfused", "compiled")]
+    )
 
 
 def _models(r: Record) -> list[Row]:
@@ -99,7 +103,9 @@ def _gather(r: Record) -> list[Row]:
 
 
 def _build(r: Record) -> list[Row]:
-    times = {f"{name}, ms": _ms(r["seconds"][name]) for name in ("one direction", "both directions")}
+    times = {
+        f"{name}, ms": _ms(r["seconds"][name]) for name in ("one direction", "both directions")
+    }
     step = {"forward + backward at width 64, ms": _ms(_time(r, "fused"))}
     return [{"graph": r["graph"], "edges": r["order"], **times, **step}]
 
@@ -109,9 +115,10 @@ def _overhead(r: Record) -> list[Row]:
 
 
 def _gpu(r: Record) -> list[Row]:
-    best = min(_time(r, "cuda"), _time(r, "triton"))
+    ours = {kind: _time(r, kind) for kind in ("cuda", "triton") if fastest(r, kind)}
+    best = min(ours.values())
     row = _cell(r) | {"dtype": r["dtype"]}
-    row |= {f"{kind}, ms": _ms(_time(r, kind)) for kind in ("cuda", "triton")}
+    row |= {f"{kind}, ms": _ms(taken) for kind, taken in ours.items()}
     for kind in ("spmm", "unfused", "compiled"):
         row[f"{kind} / best"] = f"{_time(r, kind) / best:.2f}" if fastest(r, kind) else "not run"
     row["best, GB/s"] = f"{r['moved_bytes'] / best / 1e9:,.0f}"
@@ -143,7 +150,7 @@ def tables(records: list[Record]) -> dict[str, str]:
     if headline := [r for r in headline if "arxiv" in r["graph"] or "flickr" in r["graph"]]:
         mean = statistics.geometric_mean(_time(r, "fused") / _time(r, "spmm") for r in headline)
         result["spmm"] += (
-            f"\n\nGeometric mean of the {len(headline)} ratios on ogbn-arxiv and Flickr: {mean:.2f}."
+            f"\n\nGeometric mean of {len(headline)} ratios on ogbn-arxiv and Flickr: {mean:.2f}."
         )
     if records:
         result["machine"] = "; ".join(dict.fromkeys(record["machine"] for record in records))

@@ -96,7 +96,12 @@ class Compiler(Triton):
     compiled: dict[str, Any] = field(default_factory=dict)
 
     def _launch(
-        self, kernel: Any, device: torch.device, lanes: int, arguments: tuple[Any, ...], **fixed: Any
+        self,
+        kernel: Any,
+        device: torch.device,
+        lanes: int,
+        arguments: tuple[Any, ...],
+        **fixed: Any,
     ) -> None:
         target = GPUTarget("cuda", self.arch, 32)
         backend = make_backend(target)

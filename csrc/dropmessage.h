@@ -95,7 +95,7 @@ struct DmCpu {
 
 // Copies indices to int32 and finds their range.
 struct DmNarrow {
-  const void* values;  // [count]
+  const void* values;   // [count]
   int64_t value_bytes;  // 4 or 8
   int64_t count;
   int32_t* narrow;  // [count]

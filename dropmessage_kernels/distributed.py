@@ -1,4 +1,4 @@
-"""One graph across the ranks of torch.distributed: each owns a range of nodes and their edges in."""
+"""One graph across torch.distributed: each rank owns a range of nodes and the edges into them."""
 
 import copy
 from collections.abc import Hashable

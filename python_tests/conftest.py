@@ -2,6 +2,7 @@ import functools
 import os
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,7 @@ if not torch.cuda.is_available():
 
 from dropmessage_kernels import backends, library
 from dropmessage_kernels.backends.native import Cpu
+from dropmessage_kernels.train.generated import communities
 
 from . import hosted
 
@@ -93,7 +95,23 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", help="I/N runs every Nth test, from number I on")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    first, count = map(int, config.getoption("shard", "0/1").split("/"))
+    items[:] = items[first::count]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session")
+def arrays(tmp_path_factory):
+    """A small graph of three communities, as an .npz file."""
+    edge_index, x, y = communities(nodes=240, edges=1200, width=8, classes=3)
+    path = tmp_path_factory.mktemp("graph") / "small.npz"
+    np.savez(path, edge_index=edge_index, x=x + torch.eye(3, 8)[y], y=y)
+    return path

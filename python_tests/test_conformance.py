@@ -68,7 +68,9 @@ def check_drop_message(build, number, shape, reduce):
 
     def fused(x, weight=None):
         p = case.rate(build.device)
-        return dm.drop_message(x, graph, weight, p, reduce=reduce, backend=build.backend, **case.mask)
+        return dm.drop_message(
+            x, graph, weight, p, reduce=reduce, backend=build.backend, **case.mask
+        )
 
     def materialised(x, weight=None):
         return oracle.aggregate(x, case.edge_index, case.size[1], factors, weight, reduce)

@@ -64,7 +64,9 @@ def test_heterogeneous_models(kind):
         model = pyg.HeteroConv(dict(zip(HETERO, layers, strict=True)))
     else:
         model = pyg.GraphSAGE((-1, -1), 4, 2)
-        model = pyg.to_hetero(dm.convert(model) if kind != "to_hetero" else model, (list(x), HETERO))
+        model = pyg.to_hetero(
+            dm.convert(model) if kind != "to_hetero" else model, (list(x), HETERO)
+        )
     expected = model(x, edge_index)
     dm.convert(model, 0.5)
     torch.testing.assert_close(model.eval()(x, edge_index), expected)

@@ -23,7 +23,10 @@ OPTIONS = {
         {}, {"improved": True}, {"cached": True}, {"add_self_loops": False}, {"normalize": False},
         {"bias": False}, {"aggr": "mean"}, {"aggr": "max"}, {"aggr": "std"}, FLIP,
     ],
-    "APPNP": [{}, {"cached": True}, {"add_self_loops": False}, {"normalize": False}, {"aggr": "mean"}, {"aggr": "min"}, FLIP],
+    "APPNP": [
+        {}, {"cached": True}, {"add_self_loops": False}, {"normalize": False}, {"aggr": "mean"},
+        {"aggr": "min"}, FLIP,
+    ],
     "GCN2Conv": [{}, {"shared_weights": False}, {"theta": 0.5, "layer": 2}, {"normalize": False}],
     "SAGEConv": [
         {}, {"aggr": "max"}, {"aggr": "sum"}, {"aggr": ["mean", "max"]}, {"normalize": True},
@@ -180,7 +183,9 @@ def test_gat_aggregates_first():
     x, edge_index = leaf(NODES, WIDTH), edges()
     scores = [(ours.lin(x).view(-1, 3, 4) * att).sum(2) for att in (ours.att_src, ours.att_dst)]
     heads = heads_of_input(x, edge_index, *scores, 0.5).unbind(1)
-    expected = torch.cat([h @ w.t() for h, w in zip(heads, ours.lin.weight.chunk(3), strict=True)], 1)
+    expected = torch.cat(
+        [h @ w.t() for h, w in zip(heads, ours.lin.weight.chunk(3), strict=True)], 1
+    )
     torch.testing.assert_close(ours(x, edge_index, seed=5), expected + ours.bias)
 
 
@@ -235,7 +240,9 @@ def test_a_subclass_keeps_its_message_and_is_masked_once():
         def message(self, x_j, edge_weight):
             return 2 * super().message(x_j, edge_weight)
 
-    plain, doubled = (cls(WIDTH, 4, message_dropout=0.5).double() for cls in (dm.nn.GCNConv, Doubled))
+    plain, doubled = (
+        cls(WIDTH, 4, message_dropout=0.5).double() for cls in (dm.nn.GCNConv, Doubled)
+    )
     doubled.load_state_dict(plain.state_dict())
     x, edge_index = leaf(NODES, WIDTH), edges()
     with pytest.warns(RuntimeWarning, match="overrides message"):
@@ -279,7 +286,11 @@ def test_rates_survive_half_and_can_change(device):
 @pytest.mark.parametrize("name", ["GCN", "GAT", "GraphSAGE"])
 def test_gnn_explainer_gives_pygs_explanation(name):
     theirs = getattr(pyg, name)(WIDTH, 8, 2, 3).double()
-    ours, x, edge_index = dm.convert(copy.deepcopy(theirs), 0.5), leaf(NODES, WIDTH).detach(), edges()
+    ours, x, edge_index = (
+        dm.convert(copy.deepcopy(theirs), 0.5),
+        leaf(NODES, WIDTH).detach(),
+        edges(),
+    )
     task = {"mode": "multiclass_classification", "task_level": "node", "return_type": "raw"}
     masks = []
     for model in (ours, theirs):
@@ -303,7 +314,9 @@ def test_layers_share_one_sort_and_one_normalisation(monkeypatch):
     calls = []
     for module, name in ((topology, "sort_edges"), (plan, "inverse_root")):
         function = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *a, f=function: (calls.append(f.__name__), f(*a))[1])
+        monkeypatch.setattr(
+            module, name, lambda *a, f=function: (calls.append(f.__name__), f(*a))[1]
+        )
     model, edge_index = dm.convert(pyg.GCN(WIDTH, 8, 3), 0.5), edges()
     for _ in range(2):
         model(torch.randn(NODES, WIDTH), edge_index).sum().backward()

@@ -37,7 +37,9 @@ def _walked(edge_index: Tensor, nodes: int, count: int) -> Tensor:
 class AugmentedTask(NodeTask):
     """Trains each epoch on a fresh view of the graph, and scores on the graph itself."""
 
-    def __init__(self, kind: str, ratio: float, data: NodeData, settings: Settings, seed: int) -> None:
+    def __init__(
+        self, kind: str, ratio: float, data: NodeData, settings: Settings, seed: int
+    ) -> None:
         super().__init__(data, settings, seed)
         self.kind, self.ratio = kind, ratio
 

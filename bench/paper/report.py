@@ -1,1 +1,110 @@
-def write_report(*a): pass
+"""Our scores beside the paper's, as Markdown tables and one figure."""
+
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from dropmessage_kernels.train.settings import METHODS
+
+from ..tables import fill_page, from_dicts
+from .sections import SECTIONS
+from .store import Store
+
+CELL = ["dataset", "model", "variant", "epochs"]
+_PUBLISHED = pd.read_csv(Path(__file__).with_name("published.csv"), comment="#")
+_PUBLISHED = (
+    _PUBLISHED.fillna({"variant": ""}).set_index(["section", *CELL[:3], "method"]).sort_index()
+)
+
+
+def _spread(scores: "pd.Series[float]") -> str:
+    deviation = f" ± {100 * scores.std():.1f}" if len(scores) > 1 else ""
+    return f"{100 * scores.mean():.1f}{deviation}"
+
+
+def _published(*key: object) -> str:
+    if key not in _PUBLISHED.index:
+        return ""
+    mean, deviation = _PUBLISHED.loc[[key]].iloc[0]
+    return f"{mean:.2f}" + ("" if pd.isna(deviation) else f" ± {deviation:.2f}")
+
+
+def chosen_runs(runs: pd.DataFrame) -> pd.DataFrame:
+    """Of a method's rates, the one whose first seed was best on validation."""
+    first = runs[runs["seed"] == 0]
+    best = first.loc[first.groupby([*CELL, "method"], sort=False)["val"].idxmax()]
+    return runs.merge(best[[*CELL, "method", "p"]])
+
+
+def _scores(section: str, runs: pd.DataFrame) -> str:
+    rows = []
+    for (dataset, model, variant, epochs, method, p), own in runs.groupby(
+        [*CELL, "method", "p"], sort=False
+    ):
+        row = {"data": f"{dataset} {variant}".strip(), "model": model, "method": method}
+        row |= {"p": p if method in METHODS[1:] else "", "epochs": epochs, "runs": len(own)}
+        row["ours"] = _spread(own["test"])
+        if "mad_gap" in own:
+            row["MADGap x 100"] = _spread(own["mad_gap"])
+        elif "attacked" in own:
+            attacked = pd.DataFrame(list(own["attacked"]))
+            row |= {f"{budget} flipped": _spread(attacked[budget]) for budget in attacked}
+        else:
+            row["paper"] = _published(section, dataset, model, variant, method)
+        rows.append(row)
+    return from_dicts(rows)
+
+
+def _theory(records: list[dict[str, object]]) -> dict[str, str]:
+    rows: dict[str, list[dict[str, object]]] = {}
+    for record in records:
+        row = {k: f"{v:.3g}" if isinstance(v, float) else v for k, v in record.items()}
+        rows.setdefault(str(row.pop("check")), []).append(row)
+    return {check: from_dicts(own) for check, own in rows.items()}
+
+
+def _draw(depth: pd.DataFrame, attack: pd.DataFrame, path: Path) -> None:
+    """Figures 2 and 3, for the first data set and model of each."""
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    (gap, accuracy), (loss, attacked) = figure.subplots(2, 2)
+    for colour, method in enumerate(METHODS):
+        style = {"color": f"C{colour}", "label": method}
+        if len(own := _first_cell(depth, method)):
+            by_layers = own.groupby(own["variant"].str.split().str[0].astype(int))
+            for axes, column in ((gap, "mad_gap"), (accuracy, "test")):
+                means = by_layers[column].mean()
+                axes.errorbar(
+                    means.index, means, by_layers[column].std(), marker="o", capsize=3, **style
+                )
+            loss.plot(own["losses"].dropna().iloc[0], linewidth=0.6, **style)
+        if len(own := _first_cell(attack, method)):
+            scores = pd.DataFrame(
+                [{"0%": t} | a for t, a in zip(own["test"], own["attacked"], strict=True)]
+            )
+            attacked.errorbar(
+                scores.columns, scores.mean(), scores.std(), marker="o", capsize=3, **style
+            )
+    gap.set(xlabel="layers", ylabel="MADGap")
+    accuracy.set(xlabel="layers", ylabel="test accuracy")
+    loss.set(xlabel="epoch", ylabel="training loss, 2 layers, first seed")
+    attacked.set(xlabel="edges flipped by the attack", ylabel="test accuracy")
+    (gap if len(depth) else attacked).legend()
+    figure.savefig(path, dpi=100)
+
+
+def _first_cell(runs: pd.DataFrame, method: str) -> pd.DataFrame:
+    if runs.empty:
+        return runs
+    return runs.merge(runs[["dataset", "model", "epochs"]].head(1).assign(method=method))
+
+
+def write_report(out: Path, page: Path) -> None:
+    """Fills the page, and draws the figure beside it."""
+    records = {section: Store(out / f"{section}.json").records for section in SECTIONS}
+    theory, runs = records.pop("theory"), {name: pd.DataFrame(own) for name, own in records.items()}
+    tables = {name: _scores(name, chosen_runs(own)) for name, own in runs.items() if len(own)}
+    if records["depth"] or records["attack"]:
+        _draw(runs["depth"], runs["attack"], page.with_suffix(".png"))
+        tables["figure"] = f"![MADGap, accuracy, loss and attack]({page.with_suffix('.png').name})"
+    fill_page(page, tables | _theory(theory))

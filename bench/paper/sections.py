@@ -141,7 +141,9 @@ class Sections:
 
         for cell in self._cells():
             for layers in (2, 3, 4, 6):
-                self._all_methods(cell | {"variant": f"{layers} layers"}, layers=layers, probe=probe)
+                self._all_methods(
+                    cell | {"variant": f"{layers} layers"}, layers=layers, probe=probe
+                )
 
     def attack(self) -> None:
         """Figure 3."""
@@ -150,6 +152,7 @@ class Sections:
 
     def theory(self) -> None:
         """Theorem 1, Definition 1 with Theorem 3, and Appendix 8.5."""
+        check: Any
         checks: list[tuple[Any, str, Any]] = [(theory.entropy, "none", 0.0)]
         for check in (theory.regulariser, theory.diversity, theory.entropy):
             checks += [(check, method, p) for p in (0.1, 0.5) for method in theory.MODES]

@@ -26,5 +26,7 @@ class Store:
                 return record
         self.records.append(record := key | compute())
         write_json(self.path, {"records": self.records})
-        print(self.path.stem, *(v for v in key.values() if v != ""), record.get("val", ""), flush=True)
+        print(
+            self.path.stem, *(v for v in key.values() if v != ""), record.get("val", ""), flush=True
+        )
         return record

@@ -18,6 +18,13 @@ DM_INLINE Product multiply(Words a, uint32_t b) {
           Words(_mm256_mullo_epi32(__m256i(a), factor))};
 }
 
+// Left to itself, the compiler puts both operations on the path from `late`.
+DM_INLINE Words xor3(Words late, Words a, Words b) {
+  Words early = a ^ b;
+  asm("" : "+x"(early));
+  return late ^ early;
+}
+
 DM_INLINE Words reorder(Words a) { return Words(_mm256_shuffle_epi32(__m256i(a), 0xD8)); }
 
 // A blend reads only each lane's sign, so one shift makes the mask.

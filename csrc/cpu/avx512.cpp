@@ -25,6 +25,8 @@ DM_INLINE Product multiply(Words a, uint32_t b) {
           Words(_mm512_permutex2var_epi32(even, __m512i(low), odd))};
 }
 
+DM_INLINE Words xor3(Words late, Words a, Words b) { return late ^ a ^ b; }
+
 DM_INLINE Words reorder(Words a) { return a; }
 
 // The compiler folds these blends into the masked form of the instruction that made `a`.

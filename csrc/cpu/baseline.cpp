@@ -14,6 +14,8 @@ DM_INLINE Product multiply(Words a, uint32_t b) {
   return product;
 }
 
+DM_INLINE Words xor3(Words late, Words a, Words b) { return late ^ a ^ b; }
+
 DM_INLINE Words reorder(Words a) { return a; }
 
 DM_INLINE Floats select(uint32_t bits, int first, Floats a, Floats b) {

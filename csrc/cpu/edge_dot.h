@@ -59,7 +59,8 @@ class DotPass {
         __builtin_prefetch(stage_.row[e + kPrefetchEdges] + c);
       }
       const T* x = stage_.row[e];
-      Real* out = static_cast<Real*>(op_.out) + m_.csr.position[slot] * m_.heads + panel_.first_head;
+      Real* out =
+          static_cast<Real*>(op_.out) + m_.csr.position[slot] * m_.heads + panel_.first_head;
       for (int h = 0, s = 0; h < panel_.heads; ++h) {
         V sum = {};
         for (; s < head_end_[h]; ++s) {

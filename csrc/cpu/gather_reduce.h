@@ -78,7 +78,8 @@ class GatherPass {
       const Real common = sign * stage_.weight[e];
       Real* to = head_weight_ + e * stride_;
       if (m_.weight_heads > 1) {
-        const Real* from = weights + m_.csr.position[batch_.slot + e] * m_.heads + panel_.first_head;
+        const Real* from =
+            weights + m_.csr.position[batch_.slot + e] * m_.heads + panel_.first_head;
         for (int h = 0; h < panel_.heads; ++h) to[h] = common * from[h];
       } else {
         for (int h = 0; h < stride_; h += kLanes<Real>) store(to + h, splat(common));

@@ -31,7 +31,8 @@ void parallel_for(const DmCpu& cpu, int64_t count, Body body) {
 // Uninitialised memory that is freed with its scope. `data` is null if there was none to be had.
 template <class T>
 struct Scratch {
-  explicit Scratch(int64_t count) : data(static_cast<T*>(__builtin_malloc(count * sizeof(T) + 1))) {}
+  explicit Scratch(int64_t count)
+      : data(static_cast<T*>(__builtin_malloc(count * sizeof(T) + 1))) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() { __builtin_free(data); }
   T* const data;

@@ -140,7 +140,9 @@ class Output {
     for (int64_t head = 0; head < heads; head += kLanes<Real>) {
       V peak = splat(-Real(INFINITY)), total = {};
       for (int64_t t = first; t <= last; ++t) peak = max(peak, load(part(t).peak + head));
-      const auto share = [&](int64_t t) { return Softmax::exp_below(load(part(t).peak + head), peak); };
+      const auto share = [&](int64_t t) {
+        return Softmax::exp_below(load(part(t).peak + head), peak);
+      };
       for (int64_t t = first; t <= last; ++t) total += share(t) * load(part(t).total + head);
       write_statistics(row, head, peak, total);
       for (int64_t t = first; t <= last; ++t) {

@@ -26,8 +26,8 @@ class Tasks {
   Tasks(const DmCsr& csr, int64_t width) : csr_(csr) {
     constexpr int64_t kElements = 1 << 17, kMostTasks = 1024;
     const int64_t steps = csr.rows + csr.slots;
-    length_ = max(min(max(kElements / width, int64_t{256}), int64_t{4096}),
-                  ceil_div(steps, kMostTasks));
+    length_ =
+        max(min(max(kElements / width, int64_t{256}), int64_t{4096}), ceil_div(steps, kMostTasks));
     count = ceil_div(steps, length_);
   }
 
@@ -88,8 +88,8 @@ class Batch {
  public:
   Batch(const DmCsr& csr, const Panel& panel, Cursor start, Cursor stop)
       : csr_(csr),
-        capacity_(min(max(kBatchElements / panel.columns / kDrawEdges, 1) * kDrawEdges,
-                      kBatchEdges)),
+        capacity_(
+            min(max(kBatchElements / panel.columns / kDrawEdges, 1) * kDrawEdges, kBatchEdges)),
         next_(start),
         stop_(stop) {}
 

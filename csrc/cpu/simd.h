@@ -1,6 +1,7 @@
 // Loads, stores and arithmetic for the four types, on top of an instruction set's operations:
 //
 //   multiply(a, b)             32 x 32 -> 64 bits; `high` comes in the lane order of reorder(a)
+//   xor3(late, a, b)           late ^ a ^ b, where `late` is the last to be ready
 //   reorder(a)                 a fixed permutation of the lanes that is its own inverse
 //   select(bits, first, a, b)  lane i is a's if bit first + i is set, else b's
 //   equal_bits(a, b)           bit i is set if the lanes i are equal

@@ -22,7 +22,8 @@ class Stage {
       : m_(m),
         panel_(panel),
         width_(m.heads * m.head_width),
-        reach_(panel.columns + (width_ % kLineColumns ? kLineColumns - 1 : 0)),
+        last_(ceil_div(panel.columns, kLanes<Real>) * kLanes<Real> - 1),
+        shares_(kLineBlocks * (last_ / kLineColumns + (width_ % kLineColumns != 0))),
         words_(ceil_div(panel.columns, kWordColumns)),
         tail_start_(max<int64_t>(m.csr.nodes * width_ - panel.columns - kLanes<Real>, 0)) {
     const int64_t tail = m.csr.nodes * width_ - tail_start_;
@@ -48,6 +49,7 @@ class Stage {
   }
 
   static constexpr int kLineColumns = kCacheLine / sizeof(T);
+  static constexpr int kLineBlocks = kLineColumns / kBlock;
 
   // Each edge's columns of x, and those of the edges after the batch, to prefetch. A whole vector
   // can be read at any of the columns, so odd widths need no masked loads.
@@ -143,9 +145,9 @@ class Stage {
       for (int i = 0; i < kPhiloxChains; ++i) {
         const Product p0 = multiply(c[i][0], kPhiloxMultiplier0);
         const Product p1 = multiply(c[i][2], kPhiloxMultiplier1);
-        c[i][0] = p1.high ^ (c[i][1] ^ keys_[round][0]);
+        c[i][0] = xor3(p1.high, c[i][1], keys_[round][0]);
         c[i][1] = p1.low;
-        c[i][2] = p0.high ^ (c[i][3] ^ keys_[round][1]);
+        c[i][2] = xor3(p0.high, c[i][3], keys_[round][1]);
         c[i][3] = p0.low;
       }
     }
@@ -163,12 +165,23 @@ class Stage {
 
   // Requests as many of the rows' later cache lines as one block's Philox calls cover.
   DM_INLINE void prefetch_share(int edge, int block) const {
-    constexpr int kLineBlocks = kLineColumns / kBlock, kRows = kDrawEdges / kLineBlocks;
-    const int column = (block / kLineBlocks + 1) * kLineColumns;
-    if (column >= reach_) return;
+    constexpr int kRows = kDrawEdges / kLineBlocks;
+    const int column = min((block / kLineBlocks + 1) * kLineColumns, last_);
     const T* const* rows = row + edge + block % kLineBlocks * kRows;
     DM_UNROLL
     for (int e = 0; e < kRows; ++e) __builtin_prefetch(rows[e] + column);
+  }
+
+  // The gather crowds out the hardware's prefetches of the arrays that are read in order.
+  DM_INLINE void prefetch_streams(int64_t slot) const {
+    if (slot + kDrawEdges > m_.csr.slots) return;
+    const Real* weights = static_cast<const Real*>(m_.slot_weight);
+    DM_UNROLL
+    for (int e = 0; e < kDrawEdges; e += kCacheLine / sizeof(Real)) {
+      __builtin_prefetch(m_.csr.index + slot + e);
+      __builtin_prefetch(m_.mask.id_low + slot + e);
+      if (weights) __builtin_prefetch(weights + slot + e);
+    }
   }
 
   // Fills `keep`. Philox is arithmetic and the gather is memory traffic, so the rows of x are
@@ -188,8 +201,10 @@ class Stage {
       // First one line of every row, in a burst, so that their page-table walks overlap.
       DM_UNROLL
       for (int e = 0; e < kDrawEdges; ++e) __builtin_prefetch(row[edge + e]);
+      for (int share = blocks; per_column && share < shares_; ++share) prefetch_share(edge, share);
+      prefetch_streams(int64_t{batch.slot} + edge + kBatchEdges);
       for (int block = 0; block < blocks; ++block) {
-        if (per_column) prefetch_share(edge, block);
+        if (block < shares_) prefetch_share(edge, block);
         Words bits[kPhiloxChains];
         draw_block(lanes, first_block + block, bits);
         DM_UNROLL
@@ -221,7 +236,8 @@ class Stage {
           const int columns = min(panel_.columns - w * kWordColumns, kWordColumns);
           uint32_t won = 0;
           for (int c = 0; c < columns; c += kLanes<int32_t>) {
-            won |= equal_bits(Words(load_before(winner + w * kWordColumns + c, end)), position) << c;
+            won |= equal_bits(Words(load_before(winner + w * kWordColumns + c, end)), position)
+                   << c;
           }
           keep[w][e] &= won;
         }
@@ -232,7 +248,8 @@ class Stage {
   const DmMessages& m_;
   const Panel& panel_;
   const int64_t width_;
-  const int reach_;  // rows that do not start on a cache line may touch one more
+  const int last_;    // the last column that a vector load touches
+  const int shares_;  // of prefetches; rows that do not start on a cache line may touch one more
   const int words_;
   const int64_t tail_start_;
   T tail_[kPanelColumns + 2 * kLanes<Real>];  // a padded copy of x from tail_start_ on

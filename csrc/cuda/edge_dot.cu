@@ -57,7 +57,7 @@ DM_DEVICE void write_dot(const DmEdgeDot& op, const Team<Real>& team, int k, int
 }
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kMostWarps * kWarp, kFewestBlocks<T>)
+__global__ void __launch_bounds__(kMostWarps* kWarp, kFewestBlocks<T>)
     edge_dot_kernel(const __grid_constant__ DotArguments arguments) {
   using Real = RealOf<T>;
   const DmEdgeDot& op = arguments.op;
@@ -101,8 +101,9 @@ cudaError_t edge_dot(const DmEdgeDot& op, const DmCuda& cuda) {
   const int most_heads = int(cuda.lanes) / head_lanes;  // in a team
   const int tiles = (heads + most_heads - 1) / most_heads;
   const Geometry geometry((heads + tiles - 1) / tiles * head_lanes, tiles);
-  return launch(edge_dot_kernel<T, kAligned>, DotArguments{op, cuda, geometry, per_head, head_lanes},
-                geometry.warps(cuda), geometry.shared_bytes<RealOf<T>>(cuda), cuda);
+  return launch(edge_dot_kernel<T, kAligned>,
+                DotArguments{op, cuda, geometry, per_head, head_lanes}, geometry.warps(cuda),
+                geometry.shared_bytes<RealOf<T>>(cuda), cuda);
 }
 
 }  // namespace dm

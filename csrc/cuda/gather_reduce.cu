@@ -93,7 +93,8 @@ class Reducer {
     }
 
     Block<T, kAligned> out = {};
-    if (op_.residual) out.load(block_of(static_cast<const T*>(op_.residual), at, m_, strip_), strip_);
+    if (op_.residual)
+      out.load(block_of(static_cast<const T*>(op_.residual), at, m_, strip_), strip_);
     const Real share = kKind == Kind::kSoftmax ? inverse(total_) : 1;
     DM_UNROLL
     for (int c = 0; c < kBlock; ++c) {
@@ -140,8 +141,11 @@ class Reducer {
   }
 
   template <bool kMasksColumns>
-  DM_DEVICE void add(const EdgeKey& key, const EdgeWeight<Real>& edge, const Block<T, kAligned>& x) {
-    const auto for_kept = [&](auto use) { team_.template for_kept<kMasksColumns>(key, strip_, use); };
+  DM_DEVICE void add(const EdgeKey& key, const EdgeWeight<Real>& edge,
+                     const Block<T, kAligned>& x) {
+    const auto for_kept = [&](auto use) {
+      team_.template for_kept<kMasksColumns>(key, strip_, use);
+    };
     if constexpr (kKind == Kind::kExtremum) {
       Real message[kBlock] = {};
       for_kept([&](int c) { message[c] = edge.weight * x[c]; });
@@ -173,7 +177,7 @@ class Reducer {
 };
 
 template <class T, Kind kKind, bool kAligned>
-__global__ void __launch_bounds__(kMostWarps * kWarp, kFewestBlocks<T>)
+__global__ void __launch_bounds__(kMostWarps* kWarp, kFewestBlocks<T>)
     gather_reduce_kernel(const __grid_constant__ GatherArguments arguments) {
   const DmMessages& m = arguments.op.messages;
   Team<RealOf<T>> team(m, arguments.cuda, arguments.geometry);

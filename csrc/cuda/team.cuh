@@ -42,7 +42,9 @@ struct Geometry {
         tiles(column_tiles),
         depth((lanes + kInFlight - 1) / kInFlight * kInFlight) {}
 
-  int64_t warps(const DmCuda& cuda) const { return (cuda.segment_count + teams - 1) / teams * tiles; }
+  int64_t warps(const DmCuda& cuda) const {
+    return (cuda.segment_count + teams - 1) / teams * tiles;
+  }
 
   template <class Real>
   size_t shared_bytes(const DmCuda& cuda) const {

@@ -101,7 +101,10 @@ def select(name: str, device: torch.device) -> Backend:
 def backend_problems() -> dict[str, str | None]:
     """For each back end, why it cannot run on this machine, or None if it can."""
     gpu = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
-    return {name: why_not(name, gpu if name in AUTO["cuda"] else torch.device("cpu")) for name in LOADERS}
+    return {
+        name: why_not(name, gpu if name in AUTO["cuda"] else torch.device("cpu"))
+        for name in LOADERS
+    }
 
 
 def available_backends() -> list[str]:

@@ -132,7 +132,8 @@ class Reference:
             y = to.y[chunk.row].view(-1, messages.heads, messages.head_width)
             dot = _materialise(messages, chunk, y).sum(-1)
             if softmax is not None:
-                assert to.alpha is not None and to.delta is not None
+                assert to.alpha is not None
+                assert to.delta is not None
                 to.alpha[chunk.position] = alpha = _alpha(softmax, chunk)
                 dot = _scores(softmax, chunk)[1] * alpha * (dot - to.delta[chunk.row])
             out[chunk.position] = dot

@@ -112,7 +112,9 @@ def _compare(edges: Edges) -> Plan:
     plans = known.get(rank, [])
     topologies = dict.fromkeys(plan.topology for plan in plans)
     topology = next((t for t in topologies if _same_topology(edges, t)), None)
-    found = next((p for p in plans if p.topology is topology and _same(edges.weight, p.weight)), None)
+    found = next(
+        (p for p in plans if p.topology is topology and _same(edges.weight, p.weight)), None
+    )
     if found is None:
         with torch.inference_mode(False):
             size = (edges.sources, edges.targets)

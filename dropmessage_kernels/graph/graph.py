@@ -105,8 +105,8 @@ class Graph:
         check_tensor(ptr, "ptr", INDEX_DTYPES)
         check_tensor(index, "index", INDEX_DTYPES, ptr.device)
         check_shape(index, "index", (index.numel(),))
-        size = read_size(size) or (max(ptr.numel() - 1, 0),) * 2  # type: ignore[assignment]
-        check_shape(ptr, "ptr", (size[1] + 1,))  # type: ignore[index]
+        size = read_size(size) or (max(ptr.numel() - 1, 0),) * 2
+        check_shape(ptr, "ptr", (size[1] + 1,))
         check_ptr(ptr, "ptr", len(index))
         with torch.inference_mode(False):
             edge_index = torch.stack([index, expand_rows(ptr, len(index))])

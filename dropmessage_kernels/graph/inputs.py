@@ -57,8 +57,8 @@ def read_count(count: Any, name: str) -> int:
         count = operator.index(count)
     if count < 0:
         raise ValueError(f"{name} must not be negative, got {count}")
-    check_count(count, f"nodes ({name})")  # type: ignore[arg-type]
-    return count  # type: ignore[return-value]
+    check_count(count, f"nodes ({name})")
+    return count
 
 
 def read_size(size: Size, own: tuple[int, int] | None = None) -> tuple[int, int] | None:
@@ -104,9 +104,9 @@ def _sparse_edges(major: Tensor, minor: Tensor, compressed: bool, by_target: boo
     storage = minor.untyped_storage()
     known = _expanded.get(storage)
     row = 0 if by_target else 1
-    if known and torch.equal(known[0], major) and torch.equal(known[1][row], minor):
-        if known[2] == (compressed, by_target):
-            return known[1]
+    same_layout = known and known[2] == (compressed, by_target)
+    if same_layout and torch.equal(known[0], major) and torch.equal(known[1][row], minor):
+        return known[1]
     with torch.inference_mode(False):
         if compressed:
             check_ptr(major, "the sparse matrix's compressed indices", len(minor))

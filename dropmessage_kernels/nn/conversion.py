@@ -38,7 +38,8 @@ def _swap_class(layer: pyg.MessagePassing) -> None:
     if type(layer) in _FUSED and hasattr(layer, "_cached_edge_index"):
         layer._cached_edge_index = layer._cached_adj_t = None
     layer.__dict__.pop("propagate", None)  # PyG binds one when `explain` changes
-    layer.__class__ = _FUSED.get(type(layer)) or masked_class(type(layer))
+    base: type = type(layer)
+    layer.__class__ = _FUSED.get(base) or masked_class(base)
 
 
 def _why_unfused(layer: Dropping) -> str | None:
@@ -101,7 +102,7 @@ def convert(
         if isinstance(layer, (GCNConv, GATConv)):
             layer.aggregate_first = aggregate_first
 
-    reasons = {name: _why_unfused(layer) for name, layer in layers.items()}  # type: ignore[arg-type]
+    reasons = {name: _why_unfused(layer) for name, layer in layers.items()}
     fused = [name for name, reason in reasons.items() if reason is None]
     notes = [f"{name} is masked but not fused: {why}" for name, why in reasons.items() if why]
     notes += [f"{name} drops nothing" for name, layer in modules.items() if _is_out_of_reach(layer)]

@@ -22,7 +22,9 @@ _REDUCTIONS = {
     aggr.MinAggregation: "min",
 }
 _STAGES = ("message", "aggregate", "message_and_aggregate", "edge_update")
-_HOOKS = tuple(f"_{stage}_forward{when}_hooks" for stage in (*_STAGES, "propagate") for when in ("_pre", ""))
+_HOOKS = tuple(
+    f"_{stage}_forward{when}_hooks" for stage in (*_STAGES, "propagate") for when in ("_pre", "")
+)
 
 
 def reduction_of(layer: MessagePassing) -> str | None:

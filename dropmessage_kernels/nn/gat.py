@@ -176,7 +176,10 @@ class InputGATConv(Dropping):
         if given.shard is not None:
             seed = seed_for(given.shard, seed, self._rate, self.training)
         mask = self._draw_mask(seed, edges.sources, x.device)
-        route, score = Route(Call(edges, mask, self.backend), None, True, given.shard), x @ self.att.t()
+        route, score = (
+            Route(Call(edges, mask, self.backend), None, True, given.shard),
+            x @ self.att.t(),
+        )
         if mask.seed is not None or self.in_channels <= self.out_channels:
             inputs = x[:, None].expand(-1, self.heads, -1)
             return self.lin(_attend(route, inputs, score, score, self.negative_slope).flatten(1))

@@ -46,8 +46,8 @@ class _Normalised(Fused):
         edges = Edges(*self._first_graph[:-2])
         if (edges.sources, edges.edge_index.device) != (x.size(self.node_dim), x.device):
             raise ValueError(
-                f"x has {x.size(self.node_dim)} rows on {x.device}, but cached=True keeps the first "
-                f"graph, with {edges.sources} nodes on {edges.edge_index.device}"
+                f"x has {x.size(self.node_dim)} rows on {x.device}, but cached=True keeps the "
+                f"first graph, with {edges.sources} nodes on {edges.edge_index.device}"
             )
         return Given(edges, *self._first_graph[-2:])
 
@@ -139,9 +139,14 @@ class APPNP(_Normalised, pyg.APPNP):
             return self._send(route, x) * (1 - self.alpha) + self.alpha * start
         check_features(x)
         refuse_forward_ad(x)
-        gains = {"gain": 1.0 - float(self.alpha), "residual_gain": float(self.alpha)}
+        gains: dict[str, Any] = {
+            "gain": 1.0 - float(self.alpha),
+            "residual_gain": float(self.alpha),
+        }
         mean = self._reduction() == "mean"
-        return gather_reduce(route.call, route.gather(x), route.weight, None, start, mean=mean, **gains)
+        return gather_reduce(
+            route.call, route.gather(x), route.weight, None, start, mean=mean, **gains
+        )
 
 
 class DAGNN(_Normalised):

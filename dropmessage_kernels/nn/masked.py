@@ -8,7 +8,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,6 +88,10 @@ def _masking(message: Callable[..., Tensor]) -> Callable[..., Tensor]:
 class Masked(Dropping, MessagePassing):
     """Goes before a MessagePassing class in a list of bases, and masks that class's messages."""
 
+    if TYPE_CHECKING:  # PyG's attributes have no types
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if not hasattr(cls.message, "masks") and cls.message is not MessagePassing.message:
@@ -113,14 +117,16 @@ class Masked(Dropping, MessagePassing):
             out = propagate(*args, **kwargs)
             left = _pending.rows
             if rows is not None and left is not None and left.mask.step == rows.mask.step:
-                warn(f"{type(self).__name__}.propagate did not call message, so nothing was dropped")
+                warn(
+                    f"{type(self).__name__}.propagate did not call message, so nothing was dropped"
+                )
             return out
         finally:
             _pending.rows = outer
 
     def propagate(self, edge_index: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Draws a mask whose ids are the positions in this `edge_index`."""
-        inherited = super()
+        inherited: Any = super()
         plain = self.explain or self.decomposed_layers > 1
         propagate = getattr(inherited, "_orig_propagate", None) if plain else None
         device = edge_index.device if isinstance(edge_index, Tensor) else edge_index.device()
@@ -137,7 +143,7 @@ class Masked(Dropping, MessagePassing):
 
 
 @functools.cache
-def masked_class(base: type[MessagePassing]) -> type[Masked]:
+def masked_class(base: Any) -> type[Masked]:
     """A subclass of any layer, under the same name, that masks its messages."""
 
     def reduce(self: Masked, protocol: int) -> tuple[Any, ...]:
@@ -147,6 +153,6 @@ def masked_class(base: type[MessagePassing]) -> type[Masked]:
     return type(base.__name__, (Masked, base), members)
 
 
-def restore_masked(base: type[MessagePassing]) -> Masked:
+def restore_masked(base: type) -> Masked:
     """Pickles of converted models name this function."""
     return object.__new__(masked_class(base))

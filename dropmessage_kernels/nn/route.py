@@ -121,7 +121,9 @@ def read_given(
             constant, weight = weight, None
         edges = Edges(edge_index, constant, None, None, *_settle_size(own, size, rows))
     if edges.edge_index.device != like.device:
-        raise ValueError(f"the graph is on device {edges.edge_index.device}, but x on {like.device}")
+        raise ValueError(
+            f"the graph is on device {edges.edge_index.device}, but x on {like.device}"
+        )
     edges = pinned(edges)
     return Given(edges.then("flip") if flipped else edges, weight, kind, shard)
 

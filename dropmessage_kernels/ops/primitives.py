@@ -33,7 +33,9 @@ def gather_reduce(
     transposed: bool = False,
 ) -> Tensor:
     """gain * (each target's sum of messages) + residual_gain * residual, or its transpose."""
-    return _gather_reduce_op(x, weight, residual, winner, gain, residual_gain, mean, transposed, call)
+    return _gather_reduce_op(
+        x, weight, residual, winner, gain, residual_gain, mean, transposed, call
+    )
 
 
 def gather_extremum(call: Call, x: Tensor, weight: Tensor | None, reduce: str) -> Tensor:
@@ -95,7 +97,9 @@ def _gather_reduce_fake(x: Tensor, *rest: Any) -> Tensor:
 
 
 def _save(ctx: Any, x: Tensor, weight: Tensor | None, winner: Tensor | None) -> None:
-    ctx.save_for_backward(x if weight is not None and weight.requires_grad else None, weight, winner)
+    ctx.save_for_backward(
+        x if weight is not None and weight.requires_grad else None, weight, winner
+    )
 
 
 def _gather_reduce_save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

@@ -94,7 +94,7 @@ def define_on_graph(
     """
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        # A Graph's tensors stay out of save_for_backward, where a hook could move them off its plan.
+        # A Graph's tensors stay out of save_for_backward, where a hook could part them from it.
         ctx.call = inputs[-1]
         if save is not None:
             save(ctx, inputs, output)

@@ -19,7 +19,9 @@ def load_arrays(path: Path, random_features: int | None, directed: bool) -> Node
     wanted = ["edge_index", "y", *([] if random_features else ["x"])]
     try:
         with np.load(path) as file:
-            arrays = {name: torch.from_numpy(file[name]) for name in wanted + _MASKS if name in file}
+            arrays = {
+                name: torch.from_numpy(file[name]) for name in wanted + _MASKS if name in file
+            }
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is not an .npz file of numeric arrays: {error}") from error
     for name in wanted + (_MASKS if arrays.keys() & _MASKS else []):
@@ -40,7 +42,9 @@ def load_arrays(path: Path, random_features: int | None, directed: bool) -> Node
     if isinstance(x, torch.Tensor):
         check_shape(x, "x", (nodes, x.shape[-1]))
         if not x.isfinite().all():
-            raise ValueError(f"{path}: x is not finite in row {int((~x.isfinite()).nonzero()[0, 0])}")
+            raise ValueError(
+                f"{path}: x is not finite in row {int((~x.isfinite()).nonzero()[0, 0])}"
+            )
     masks = [arrays[name].flatten().bool() & (y != UNLABELLED) for name in _MASKS if name in arrays]
     return NodeData(
         path.name,

@@ -22,6 +22,14 @@ from .settings import DATASETS, Settings, paper_rate, settings_for
 
 COMPARED_RATES = (0.1, 0.3, 0.5)
 MAX_RANDOM_ELEMENTS = 2**34
+_RUN_LINE = (
+    "drop {drop}, p {p}, seed {seed}: val {val:.4f}, test {test:.4f} at epoch {best_epoch}; "
+    "{seconds_per_epoch:.3f} s an epoch, peak {peak_megabytes:,.0f} MB"
+)
+_SUMMARY_LINE = (
+    "test {metric} {test_mean:.4f} ± {test_std:.4f} over {count} run(s) on the {backend} back end; "
+    "saved in {folder}"
+)
 
 
 def _say(text: str) -> None:
@@ -47,7 +55,9 @@ def _read(options: Namespace) -> NodeData | Molecules:
     if name.lower().endswith(".npz"):
         return load_arrays(Path(name), options.random_features, options.directed)
     if name.lower() not in DATASETS:
-        raise ValueError(f"--dataset must be an .npz file or one of {', '.join(DATASETS)}, got {name!r}")
+        raise ValueError(
+            f"--dataset must be an .npz file or one of {', '.join(DATASETS)}, got {name!r}"
+        )
     return load_dataset(name.lower(), options.data_dir.expanduser())
 
 
@@ -72,7 +82,9 @@ def _load(options: Namespace) -> NodeData | Molecules:
 
 
 def _settings(data: NodeData | Molecules, options: Namespace, **chosen: Any) -> Settings:
-    chosen = {field.name: vars(options)[field.name] for field in dataclasses.fields(Settings)} | chosen
+    chosen = {
+        field.name: vars(options)[field.name] for field in dataclasses.fields(Settings)
+    } | chosen
     chosen["task"] = options.task or ("graph" if isinstance(data, Molecules) else "node")
     chosen["metric"] = options.metric or ("roc_auc" if options.task == "link" else data.metric)
     return settings_for(data.family, **chosen)
@@ -110,12 +122,7 @@ class _Experiments:
             records.append(run.record)
             self.summaries[settings] = results.summary(self.data.name, settings, records)
             self._save(settings, run)
-            _say(
-                "drop {drop}, p {p}, seed {seed}: val {val:.4f}, test {test:.4f} at epoch "
-                "{best_epoch}; {seconds_per_epoch:.3f} s an epoch, peak {peak_megabytes:,.0f} MB".format(
-                    drop=settings.drop, p=settings.p, **run.record
-                )
-            )
+            _say(_RUN_LINE.format(drop=settings.drop, p=settings.p, **run.record))
         return self.summaries[settings]
 
     def _save(self, settings: Settings, run: loop.Run) -> None:
@@ -156,12 +163,8 @@ def train(options: Namespace) -> None:
         p = "column" if options.p is None and options.rate_column else options.p
         settings = _settings(data, options, device=str(device), p=p)
         experiments = _Experiments(data, options)
-        _say(
-            "test {metric} {test_mean:.4f} ± {test_std:.4f} over {count} runs on the {backend} back "
-            "end; saved in {folder}".format(
-                **experiments.run(settings), count=options.runs, folder=experiments.folder
-            )
-        )
+        summary = experiments.run(settings)
+        _say(_SUMMARY_LINE.format(**summary, count=options.runs, folder=experiments.folder))
         if isinstance(data, NodeData) and data.family == "generated" and ranks.is_first():
             _show_fused_and_unfused(data, settings)
 

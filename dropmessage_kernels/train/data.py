@@ -67,7 +67,9 @@ class NodeData:
         for name, count in zip(self.classes, np.bincount(y[labelled]), strict=True):
             if count < 5:
                 raise ValueError(f"class {name!r} has {count} nodes, and a split needs 5 of each")
-        train, rest = train_test_split(labelled, test_size=0.4, stratify=y[labelled], random_state=seed)
+        train, rest = train_test_split(
+            labelled, test_size=0.4, stratify=y[labelled], random_state=seed
+        )
         val, test = train_test_split(rest, test_size=0.5, stratify=y[rest], random_state=seed)
         return Split(*map(torch.from_numpy, (train, val, test)))
 

@@ -29,7 +29,9 @@ def precision(settings: Settings) -> torch.autocast:
     """Half precision keeps its parameters in float32."""
     half = settings.dtype in ("bfloat16", "float16")
     dtype = getattr(torch, settings.dtype) if half else None
-    return torch.autocast(torch.device(settings.device).type, dtype, enabled=half, cache_enabled=False)
+    return torch.autocast(
+        torch.device(settings.device).type, dtype, enabled=half, cache_enabled=False
+    )
 
 
 def _peak_megabytes(device: torch.device) -> float:
@@ -39,7 +41,8 @@ def _peak_megabytes(device: torch.device) -> float:
 
 
 def _train_epoch(model: Any, task: Task, optimiser: Any, scaler: Any, settings: Settings) -> float:
-    steps, losses = task.losses(model.train()), []
+    steps = task.losses(model.train())
+    losses: list[torch.Tensor] = []
     while True:
         with precision(settings):
             loss = next(steps, None)
@@ -59,7 +62,9 @@ def run(data: Any, settings: Settings, seed: int, task_of: Callable[..., Task] =
     seed_everything(seed)
     device, task = torch.device(settings.device), task_of(data, settings, seed)
     model = build_model(task.inputs, task.outputs, settings, task.rate)
-    optimiser = torch.optim.Adam(model.parameters(), settings.lr, weight_decay=settings.weight_decay)
+    optimiser = torch.optim.Adam(
+        model.parameters(), settings.lr, weight_decay=settings.weight_decay
+    )
     scaler = torch.amp.GradScaler(device.type, enabled=settings.dtype == "float16")
 
     def score(part: str) -> float:
@@ -68,7 +73,9 @@ def run(data: Any, settings: Settings, seed: int, task_of: Callable[..., Task] =
 
     best, best_epoch, state, losses, seconds = -math.inf, 0, model.state_dict(), [], []
     name = f"{settings.model}, drop {settings.drop}, seed {seed}"
-    with tqdm(total=settings.epochs, desc=name, leave=False, mininterval=0.5, disable=not ranks.is_first()) as bar:
+    with tqdm(
+        total=settings.epochs, desc=name, leave=False, mininterval=0.5, disable=not ranks.is_first()
+    ) as bar:
         for epoch in range(1, settings.epochs + 1):
             start = time.perf_counter()
             losses.append(_train_epoch(model, task, optimiser, scaler, settings))

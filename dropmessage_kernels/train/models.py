@@ -45,7 +45,10 @@ class _Propagated(torch.nn.Module):
 
     def __init__(self, inputs: int, outputs: int, settings: Settings, **drop: Any) -> None:
         super().__init__()
-        self.hops, self.lin = nn.APPNP(settings.hops, settings.alpha, **drop), _linear(inputs, outputs)
+        self.hops, self.lin = (
+            nn.APPNP(settings.hops, settings.alpha, **drop),
+            _linear(inputs, outputs),
+        )
         self.aggregate_first = settings.aggregate_first
 
     def forward(self, x: Tensor | SparseFeatures, graph: Any) -> Tensor:
@@ -67,7 +70,9 @@ def _layers(inputs: int, outputs: int, s: Settings, **drop: Any) -> list[torch.n
         case "gat" if s.aggregate_first:
             return [nn.InputGATConv(*size, h, **drop) for size, h in zip(sizes, heads, strict=True)]
         case "gat":
-            return [nn.GATConv(i, o // h, h, **drop) for (i, o), h in zip(sizes, heads, strict=True)]
+            return [
+                nn.GATConv(i, o // h, h, **drop) for (i, o), h in zip(sizes, heads, strict=True)
+            ]
         case "appnp":
             return [_Propagated(*size, s, **drop) for size in sizes]
         case "dagnn":
@@ -109,18 +114,20 @@ class Network(torch.nn.Module):
             return x, graph
         if isinstance(graph, Shard):
             shared |= {"seed": graph.shared_seed(), "edge_id": graph.edges.to(x.device)}
-            return x, graph.select_edges(drop_rows(x.new_ones(len(graph.edges)), self.p, **shared) > 0)
+            return x, graph.select_edges(
+                drop_rows(x.new_ones(len(graph.edges)), self.p, **shared) > 0
+            )
         keep = drop_rows(torch.ones(graph.num_edges, device=graph.device), self.p, **shared) > 0
         return x, Graph(graph.edge_index[:, keep], graph.size)
 
     def forward(self, x: Any, graph: Any, edge_weight: Tensor | None = None) -> Tensor:
+        layer: Any
         first, weight = x, () if edge_weight is None else (edge_weight,)
         for number, layer in enumerate(self.layers):
-            is_linear = isinstance(layer, Linear)
-            x, kept = self._drop_input(x, graph, uses_graph=not is_linear)
+            x, kept = self._drop_input(x, graph, uses_graph=not isinstance(layer, Linear))
             if isinstance(layer, nn.GCN2Conv):
                 x = layer(x, first, kept, *weight)
-            elif is_linear:
+            elif isinstance(layer, Linear):
                 x = _project(x, layer.weight, self.backend) + layer.bias
             else:
                 x = layer(x, kept, *weight)
@@ -152,4 +159,6 @@ class MoleculeNetwork(torch.nn.Module):
 
 def build_model(inputs: int, outputs: int, settings: Settings, p: Rate = 0.0) -> torch.nn.Module:
     model = (MoleculeNetwork if settings.task == "graph" else Network)(inputs, outputs, settings, p)
-    return model.to(settings.device, torch.float64 if settings.dtype == "float64" else torch.float32)
+    return model.to(
+        settings.device, torch.float64 if settings.dtype == "float64" else torch.float32
+    )

@@ -22,7 +22,7 @@ def _read_ids(nodes: Table, column: str) -> pd.Index:
     if (ids == "").any():
         nodes.refuse(column, ids == "", "is no node id")
     if (repeated := ids.duplicated()).any():
-        first = (ids == ids[repeated.idxmax()]).idxmax()
+        first = (ids == ids[repeated].iloc[0]).idxmax()
         nodes.refuse(column, repeated, f"is already the id of row {first}")
     return pd.Index(ids)
 

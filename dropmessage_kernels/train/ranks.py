@@ -83,4 +83,6 @@ class BatchNorm(torch.nn.BatchNorm1d):
         with torch.no_grad():
             self.running_mean.lerp_(mean, self.momentum)
             self.running_var.lerp_(variance * rows / (rows - 1), self.momentum)
-        return ((x - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias).to(input.dtype)
+        return ((x - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias).to(
+            input.dtype
+        )

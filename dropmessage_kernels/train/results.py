@@ -49,7 +49,11 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def summary(name: str, settings: Settings, records: list[dict[str, Any]]) -> dict[str, Any]:
     """The spread is the sample standard deviation, and 0 for one run."""
     device = torch.empty(0, device=settings.device).device
-    content = {"dataset": name, "backend": resolve(settings.backend, device), "metric": settings.metric}
+    content = {
+        "dataset": name,
+        "backend": resolve(settings.backend, device),
+        "metric": settings.metric,
+    }
     scores: dict[str, Any] = {}
     for part in ("val", "test"):
         values = [record[part] for record in records]

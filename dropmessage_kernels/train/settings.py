@@ -66,4 +66,6 @@ def settings_for(family: str, **chosen: Any) -> Settings:
     defaults: dict[str, Any] = {"p": paper_rate(task, family, model, drop) or OTHER_RATE}
     for key in (model, family, f"{family} {model}", task):
         defaults |= _DEFAULTS["settings"].get(key, {})
-    return Settings(**defaults | chosen | ({"p": 0.0} if drop == "none" else {}))
+    if drop == "none":
+        chosen["p"] = 0.0
+    return Settings(**defaults | chosen)

@@ -42,7 +42,9 @@ class Table:
         if frame.empty:
             raise ValueError(f"{path} has no rows below its header")
         self.frame = frame.set_axis(header, axis=1).set_axis(frame.index + 1)
-        self.frame = self.frame.loc[:, self.frame.columns != ""]  # a written index, a trailing comma
+        self.frame = self.frame.loc[
+            :, self.frame.columns != ""
+        ]  # a written index, a trailing comma
         self.columns = list(self.frame.columns)
         if repeated := [name for name in self.columns if self.columns.count(name) > 1]:
             raise ValueError(f"{path} has the column {repeated[0]!r} twice. {_LAYOUT}")
@@ -62,7 +64,7 @@ class Table:
         return next(named, self.columns[place])
 
     def refuse(self, column: str, wrong: "pd.Series[bool]", why: str) -> NoReturn:
-        row, more = wrong.idxmax(), int(wrong.sum()) - 1
+        row, more = wrong.index[wrong][0], int(wrong.sum()) - 1
         raise ValueError(
             f"{self.path}, row {row}, column {column!r}: {self.text(column)[row]!r} {why}"
             + (f" ({more:,} more rows have this fault)" if more else "")

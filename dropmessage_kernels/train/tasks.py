@@ -84,7 +84,10 @@ class NodeTask:
             if isinstance(self.rate, Tensor):
                 self.rate = self.rate[self.graph.sources.cpu()]
         else:
-            self.graph, self.rows = Graph(data.edge_index.to(device), data.nodes), slice(0, data.nodes)
+            self.graph, self.rows = (
+                Graph(data.edge_index.to(device), data.nodes),
+                slice(0, data.nodes),
+            )
         self.x, self.y = _features(data, self.rows, settings), data.y[self.rows].to(device)
         start, stop = self.rows.start, self.rows.stop
         self.own = Split(*((i[(i >= start) & (i < stop)] - start).to(device) for i in self.split))
@@ -129,7 +132,9 @@ class LinkTask:
         undirected = is_undirected(data.edge_index, num_nodes=data.nodes)
         split = RandomLinkSplit(0.05, 0.1, undirected, add_negative_train_samples=False)
         parts = split(Data(edge_index=data.edge_index, num_nodes=data.nodes))
-        self.parts = {name: part.to(device) for name, part in zip(Split._fields, parts, strict=True)}
+        self.parts = {
+            name: part.to(device) for name, part in zip(Split._fields, parts, strict=True)
+        }
         self.graph = Graph(self.parts["train"].edge_index, data.nodes)
         self.x = _features(data, slice(None), settings)
         self.inputs, self.outputs = data.x.shape[1], settings.hidden
@@ -137,11 +142,15 @@ class LinkTask:
 
     def _logits(self, model: Module, pairs: Tensor) -> Tensor:
         states = model(self.x, self.graph)
-        return (states.index_select(0, pairs[0]) * states.index_select(0, pairs[1])).sum(dim=1).float()
+        return (
+            (states.index_select(0, pairs[0]) * states.index_select(0, pairs[1])).sum(dim=1).float()
+        )
 
     def losses(self, model: Module) -> Iterator[Tensor]:
         edges = self.parts["train"].edge_label_index
-        logits = self._logits(model, torch.cat([edges, torch.randint_like(edges, self.data.nodes)], 1))
+        logits = self._logits(
+            model, torch.cat([edges, torch.randint_like(edges, self.data.nodes)], 1)
+        )
         is_edge = torch.arange(len(logits), device=logits.device) < edges.shape[1]
         yield F.binary_cross_entropy_with_logits(logits, is_edge.float())
 
@@ -190,7 +199,9 @@ class GraphTask:
         count = len(self.data.y)
         probability = self._probabilities(model, torch.arange(count)).float().numpy()
         columns = {f"p(task {i})": probability[:, i] for i in range(self.outputs)}
-        return pd.DataFrame({"id": range(count), "split": _part_names(self.data.split, count), **columns})
+        return pd.DataFrame(
+            {"id": range(count), "split": _part_names(self.data.split, count), **columns}
+        )
 
 
 def build_task(data: NodeData | Molecules, settings: Settings, seed: int) -> Task:

@@ -117,8 +117,15 @@ class Triton:
         }
 
     def _launch(
-        self, kernel: Any, device: torch.device, lanes: int, arguments: tuple[Any, ...], **fixed: Any
+        self,
+        kernel: Any,
+        device: torch.device,
+        lanes: int,
+        arguments: tuple[Any, ...],
+        **fixed: Any,
     ) -> None:
         """Starts one thread for each of `lanes`, on the device's current stream."""
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            kernel[(triton.cdiv(lanes, self.warps * _WARP),)](*arguments, **fixed, **self._options(fixed["REAL"]))
+            kernel[(triton.cdiv(lanes, self.warps * _WARP),)](
+                *arguments, **fixed, **self._options(fixed["REAL"])
+            )

@@ -135,7 +135,7 @@ def gather_reduce_kernel(
     done, longest = 0, tl.max(edges)
     while done < longest:
         # All the gathers come first, so that they are in flight while the masks are drawn.
-        slots, nodes, rows = (), (), ()
+        slots, nodes, rows = (), (), ()  # type: tuple, tuple, tuple
         for i in tl.static_range(IN_FLIGHT):
             slots += (tl.where(done + i < edges, begin + done + i, 0),)
             nodes += (tl.load(index + slots[i]),)

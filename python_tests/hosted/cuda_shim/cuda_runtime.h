@@ -1,5 +1,5 @@
-// Enough of CUDA to run the real kernels on the host. The 32 threads of a warp are fibers: each runs
-// alone until it reaches a warp operation, so a missing __syncwarp() shows as a wrong result.
+// Enough of CUDA to run the real kernels on the host. The 32 threads of a warp are fibers: each
+// runs alone until it reaches a warp operation, so a missing __syncwarp() shows as a wrong result.
 #pragma once
 
 #include <stddef.h>

@@ -1,0 +1,215 @@
+"""Graph in all its forms, the planner, and the cache behind raw graphs."""
+
+import copy
+import gc
+import io
+import pickle
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch_geometric import EdgeIndex
+from torch_geometric.utils import add_remaining_self_loops
+
+import dropmessage_kernels as dm
+from dropmessage_kernels.graph import cache, csr, topology
+
+from . import hosted, oracle
+from .conftest import needs
+
+SAVED = Path(__file__).with_name("saved")
+
+
+def unmasked(x, edge_index, weight=None, targets=None):
+    factor = torch.ones(edge_index.shape[1], x.shape[1], dtype=x.dtype)
+    return oracle.aggregate(x, edge_index, targets or len(x), factor, weight)
+
+
+@pytest.fixture
+def sorts(monkeypatch):
+    """Grows by one with each sort."""
+    calls, sort = [], topology.sort_edges
+    monkeypatch.setattr(topology, "sort_edges", lambda *a: calls.append(1) or sort(*a))
+    return calls
+
+
+@pytest.mark.parametrize("planner", ["native", "torch", "sanitised-baseline", "aarch64"])
+@pytest.mark.parametrize(("rows", "edges"), [(1, 0), (1, 5), (900, 40), (50, 3000), (700, 100_001)])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_the_planner_sorts_stably(monkeypatch, set_threads, planner, rows, edges, dtype):
+    if planner in hosted.NAMES:
+        needs(hosted.missing_tool(planner))
+        monkeypatch.setattr(csr, "cpu_library_for", lambda _: hosted.runner(planner))
+    if planner == "torch":
+        monkeypatch.setattr(csr, "cpu_library_for", lambda _: None)
+    set_threads(3)
+    given, own = (
+        torch.randint(rows, (2, edges), dtype=dtype),
+        torch.empty(2, edges, dtype=torch.int32),
+    )
+    for end in (0, 1):
+        expected = (given[end].min(), given[end].max()) if edges else (0, -1)
+        assert csr.narrow(given[end], own[end]) == expected
+    assert csr.same_indices(given, own)
+    ptr, index, position = csr.sort_edges(own[1], own[0], rows)
+    order = given[1].argsort(stable=True)
+    assert position.tolist() == order.tolist()
+    assert index.tolist() == given[0, order].tolist()
+    assert ptr.tolist() == [0, *given[1].bincount(minlength=rows).cumsum(0).tolist()]
+    given[1, -1:] += 2**32 if dtype == torch.int64 else 1
+    assert csr.same_indices(given, own) == (edges == 0)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+@pytest.mark.parametrize("wrap", [lambda adj_t: adj_t, dm.Graph])
+def test_sparse_matrices(device, layout, wrap):
+    dense = torch.randn(5, 7, device=device).relu()
+    x = torch.randn(7, 3, device=device)
+    torch.testing.assert_close(
+        dm.drop_message(x, wrap(dense.to_sparse(layout=layout)), p=0.0), dense @ x
+    )
+
+
+def test_a_sparse_matrixs_values_are_differentiable():
+    edge_index, x = torch.tensor([[0, 0, 2], [1, 2, 0]]), torch.randn(3, 4)
+    values = torch.randn(3, requires_grad=True)
+    dm.drop_message(
+        x, torch.sparse_coo_tensor(edge_index, values).coalesce(), p=0.0
+    ).sum().backward()
+    torch.testing.assert_close(values.grad, x[edge_index[1]].sum(1))
+
+
+def test_edge_index_brings_its_size():
+    graph = EdgeIndex([[0, 1], [1, 0]], sparse_size=(3, 5))
+    assert dm.Graph(graph).size == (3, 5)
+    assert dm.drop_message(torch.ones(3, 1), graph, p=0.0).flatten().tolist() == [1, 1, 0, 0, 0]
+
+
+def test_from_csr_does_not_sort(sorts):
+    ptr, index, x = torch.tensor([0, 2, 2, 3]), torch.tensor([3, 1, 0]), torch.randn(4, 9)
+    out = dm.drop_message(x, dm.Graph.from_csr(ptr, index, (4, 3)), seed=2)
+    assert not sorts
+    assert out.equal(dm.drop_message(x, torch.tensor([[3, 1, 0], [0, 0, 2]]), seed=2, size=(4, 3)))
+
+
+def test_self_loops_leave_the_other_edges_masks_alone():
+    edge_index, weight = torch.tensor([[0, 1, 2], [1, 1, 0]]), torch.tensor([2.0, 3.0, 4.0])
+    graph = dm.Graph(edge_index, edge_weight=weight, source_id=torch.tensor([10, 20, 30]))
+    looped = graph.with_self_loops()
+    expected = add_remaining_self_loops(edge_index, weight)
+    torch.testing.assert_close((looped.edge_index, looped.edge_weight), expected)
+    keep = oracle.draws(torch.tensor([0, 2, -11, -21, -31]), range(40), 1, 0) >= 2**15
+    assert dm.message_mask(looped, 40, 0.5, seed=1).equal(keep)
+
+
+def test_a_graph_keeps_its_own_copies():
+    given = {
+        "edge_index": torch.randint(9, (2, 30), dtype=torch.int32),
+        "edge_weight": torch.randn(30),
+    }
+    given |= {"edge_id": torch.randperm(30), "source_id": torch.randperm(9)}
+    graph, same = (dm.Graph(size=9, **g) for g in (given, copy.deepcopy(given)))
+    for tensor in (*given.values(), graph.edge_index, graph.edge_weight):
+        tensor.zero_()
+    x = torch.randn(9, 4, requires_grad=True)
+    for mode in ("message", "node"):
+        outs = [dm.drop_message(x, g, seed=0, mode=mode).square().sum() for g in (graph, same)]
+        assert torch.equal(*(torch.autograd.grad(out, x)[0] for out in outs))
+
+
+def test_the_transpose_is_built_for_the_first_gradient(sorts):
+    graph, x = dm.Graph(torch.randint(9, (2, 30)), 9), torch.randn(9, 4, requires_grad=True)
+    outs = [dm.drop_message(x, graph) for _ in range(2)]
+    assert len(sorts) == 1
+    sum(outs).sum().backward()
+    assert len(sorts) == 2
+
+
+def saved_graph():
+    ids = {"edge_id": torch.tensor([7, -(2**40), 9]), "source_id": torch.tensor([5, 6, 2**50])}
+    return dm.Graph(
+        torch.tensor([[0, 2, 1], [1, 3, 1]]), (3, 4), edge_weight=torch.arange(3.0), **ids
+    )
+
+
+def through_torch_save(graph):
+    torch.save(graph, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize(
+    "restore",
+    [
+        lambda graph: pickle.loads(pickle.dumps(graph)),
+        through_torch_save,
+        lambda _: torch.load(SAVED / "graph_format_1.pt"),
+    ],
+    ids=["pickle", "torch.save", "format 1"],
+)
+@pytest.mark.parametrize("mode", ["message", "feature"])
+def test_a_saved_graph_opens_whole(restore, mode):
+    graph, x = saved_graph(), torch.randn(3, 40)
+    assert torch.equal(*(dm.drop_message(x, g, seed=1, mode=mode) for g in (graph, restore(graph))))
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(ValueError, match="format 99"):
+        dm.Graph.__new__(dm.Graph).__setstate__(saved_graph().__getstate__() | {"format": 99})
+
+
+def test_an_unchanged_raw_graph_is_sorted_once(sorts):
+    x, edge_index = torch.randn(9, 4, requires_grad=True), torch.randint(9, (2, 30))
+    for _ in range(3):
+        dm.drop_message(x, edge_index).sum().backward()
+    assert len(sorts) == 2
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_raw_graph_changed_through_numpy_is_never_stale(inference):
+    array, weight, x = np.array([[0, 1, 2], [1, 2, 0]]), np.ones(3, "float32"), torch.randn(3, 4)
+    conv = dm.nn.APPNP(1, 0.0, normalize=False)
+    with torch.inference_mode(inference):
+        edge_index, edge_weight = torch.from_numpy(array), torch.from_numpy(weight)
+        for step in range(6):
+            array[step % 2, 0], weight[1] = step % 3, step // 2
+            torch.testing.assert_close(
+                dm.drop_message(x, edge_index, p=0.0), unmasked(x, edge_index)
+            )
+            torch.testing.assert_close(
+                conv(x, edge_index, edge_weight), unmasked(x, edge_index, edge_weight)
+            )
+
+
+def test_backward_uses_the_graph_and_seed_that_forward_saw():
+    edge_index, seed = torch.arange(5).repeat(2, 1), torch.tensor([3])
+    x = torch.ones(5, 16, requires_grad=True)
+    out = dm.drop_message(x, edge_index, seed=seed)
+    edge_index.zero_(), seed.zero_()
+    out.sum().backward()
+    assert x.grad.equal(out)
+
+
+@pytest.mark.parametrize("wrap", [lambda edge_index: edge_index, dm.Graph])
+def test_dropped_graphs_are_freed_without_the_garbage_collector(wrap):
+    conv, x = dm.nn.GCNConv(4, 4, message_dropout=0.5), torch.randn(9, 4)
+    gc.collect()
+    gc.disable()
+    try:
+        before, plans = set(cache._by_address.values()), weakref.WeakSet()
+        for edges in range(20, 120):
+            graph = wrap(torch.cat([torch.randint(9, (2, edges)), torch.full((2, 1), 8)], 1))
+            conv(x, graph).sum().backward()
+            plans.update(set(cache._by_address.values()) - before)
+            assert len(plans) == 1
+        del graph
+        assert not plans
+    finally:
+        gc.enable()
+
+
+def test_diversity_rates():
+    source = torch.tensor([0] * 9 + [1] * 2 + [2])
+    graph = dm.Graph(torch.stack([source, 0 * source]), 4)
+    assert dm.diversity_rates(graph, 4).tolist() == [0.75, 0.5, 0, 0]
