@@ -65,8 +65,8 @@ def bench_gpu(
     steps["copy"] = lambda: block[0].copy_(block[1])
     # Each direction reads a row, an index, an id and a weight for each edge, and writes each row.
     moved = 2 * (edges * (width * x.itemsize + 12) + x.nbytes)
-    facts = dict(contenders.facts, moved_bytes=moved, copy_bytes=block.nbytes)
-    race(steps, rounds=5, repeats=_repeats(contenders), **facts)
+    contenders.facts |= {"moved_bytes": moved, "copy_bytes": block.nbytes}
+    race(steps, rounds=5, repeats=_repeats(contenders), **contenders.facts)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -41,5 +41,5 @@ def bench_scale(race: Race, load: Load, device: torch.device, name: str) -> None
     work = load(name)
     graph_bytes = peak_bytes(lambda: work.graph, device)
     contenders = Contenders(work, 64, "float32")
-    facts = dict(contenders.facts, graph_bytes=graph_bytes, input_bytes=2 * contenders.x.nbytes)
+    facts = contenders.facts | {"graph_bytes": graph_bytes, "input_bytes": 2 * contenders.x.nbytes}
     race({"fused": contenders.fused()}, rounds=3, memory=True, **facts)

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ class Contenders:
         self.work, self.width, self.backward = work, width, backward
         self.x = work.features(width, dtype).requires_grad_(backward)
         self.grad = work.features(width, dtype)
-        self.facts = dict(work.facts, width=width, dtype=dtype, backward=backward)
+        self.facts: dict[str, Any] = dict(work.facts, width=width, dtype=dtype, backward=backward)
 
     def _step(self, forward: Callable[[Tensor], Tensor]) -> Step:
         def step() -> tuple[Tensor, ...]:

@@ -76,6 +76,11 @@ def test_ordinary_files_read_like_clean_ones(change, how):
     assert_same(load(change(NODES), change(EDGES), **how), load())
 
 
+def test_a_row_of_totals_is_pointed_out(capsys):
+    load(NODES + "Total,3.5,,\n")
+    assert "row 6 ('Total')" in capsys.readouterr().err
+
+
 def test_parquet_reads_like_csv():
     expected = load()
     for name in ("nodes", "edges"):

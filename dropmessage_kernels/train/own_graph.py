@@ -107,6 +107,17 @@ def _read_rates(nodes: Table, column: str) -> Tensor:
     return torch.tensor(rates.to_numpy())
 
 
+def _note_loose_rows(nodes: Table, id_column: str, edge_index: Tensor, y: Tensor) -> None:
+    """A row of totals would pass for a node, and skew the features' scales."""
+    loose = (y == UNLABELLED).index_fill(0, edge_index.flatten(), False)
+    if len(ids := nodes.text(id_column)[loose.numpy()]):
+        print(
+            f"{nodes.path}: {len(ids):,} row(s) have no edge and no label, the last being row "
+            f"{ids.index[-1]} ({ids.iloc[-1]!r}); remove any that are not nodes",
+            file=sys.stderr,
+        )
+
+
 def load_own_graph(options: Namespace) -> NodeData:
     if options.edges is None or options.nodes is None:
         raise ValueError("--edges and --nodes go together")
@@ -127,10 +138,12 @@ def load_own_graph(options: Namespace) -> NodeData:
         if options.random_features
         else _read_features(nodes, used, options)
     )
+    edge_index = _read_edges(edges, ids, options)
+    _note_loose_rows(nodes, id_column, edge_index, y)
     return NodeData(
         options.nodes.name,
         "tables",
-        _read_edges(edges, ids, options),
+        edge_index,
         x,
         y,
         [_read_split(nodes, options.split_column, y)] if options.split_column else [],
