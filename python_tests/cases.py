@@ -103,7 +103,7 @@ def with_gradients(function, inputs, grad, convert):
 def assert_matches(function, materialised, inputs, grad, device, slack=0.0):
     """Output and gradients have their inputs' dtypes, and one rounding's error beyond the sums'.
 
-    `slack` is a further error in the gradients, relative to their largest element.
+    `slack` is a further absolute error in the gradients of all inputs but the first.
     """
     actual = with_gradients(function, inputs, grad, lambda tensor: tensor.to(device))
     expected = with_gradients(materialised, inputs, grad, torch.Tensor.double)
@@ -115,6 +115,6 @@ def assert_matches(function, materialised, inputs, grad, device, slack=0.0):
             actual[i].cpu().double(),
             expected[i],
             rtol=torch.finfo(like.dtype).eps / 2,
-            atol=(sums + slack * (i > 0)) * largest,
+            atol=sums * largest + slack * (i > 1),
             msg=lambda text, i=i: f"{f'gradient {i - 1}' if i else 'output'}: {text}",
         )

@@ -103,10 +103,11 @@ def test_attention(build, number, shape):
         alpha = oracle.attention_weights(case.edge_index, src, dst, slope)
         return oracle.aggregate(x, case.edge_index, case.size[1], factors, alpha)
 
-    # The scores' gradients use the output as it was rounded, and cancel against it.
-    slack = 8 * torch.finfo(case.dtype).eps
-    inputs = [case.features(case.size[0]), *scores]
-    assert_matches(fused, materialised, inputs, case.features(case.size[1]), build.device, slack)
+    # A score's gradient cancels against grad . out, so it carries the rounding of that sum's terms.
+    inputs, grad = [case.features(case.size[0]), *scores], case.features(case.size[1])
+    terms = grad * materialised(*(tensor.double() for tensor in inputs))
+    slack = 4 * torch.finfo(case.dtype).eps * terms.norm(dim=2).max().item()
+    assert_matches(fused, materialised, inputs, grad, build.device, slack)
 
 
 @pytest.mark.parametrize(("number", "shape"), numbered([(), (7,), (64,), (3, 5), (300,)], 300))

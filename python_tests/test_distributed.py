@@ -109,7 +109,8 @@ def test_bounds_balance_the_edges():
 
 
 def train_arguments(arrays):
-    options = "--epochs 15 --dtype float64 --batch-norm --hidden 8 --drop message --p 0.3"
+    # With weight decay, Adam blows up the rounding noise in a bias that a batch norm cancels.
+    options = "--epochs 15 --dtype float64 --batch-norm --hidden 8 --p 0.3 --weight-decay 0"
     return ["train", "--dataset", str(arrays), *options.split()]
 
 
@@ -128,7 +129,7 @@ def test_training_under_torchrun_equals_one_process(pytestconfig, arrays, tmp_pa
     scores = [json.loads((out / "results.json").read_text())["test_mean"] for out in (one, two)]
     assert scores[0] == scores[1]
     states = [torch.load(out / "model.pt")["state_dict"] for out in (one, two)]
-    for name in filter(lambda name: name.endswith("weight"), states[0]):
+    for name in filter(lambda name: not name.endswith("tracked"), states[0]):
         torch.testing.assert_close(states[0][name], states[1][name])
 
 

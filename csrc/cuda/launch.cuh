@@ -41,7 +41,8 @@ cudaError_t dispatch(const DmMessages& m, const DmCuda& cuda,
     return cudaErrorInvalidConfiguration;
   }
   const auto with_type = [&](auto zero) {
-    uintptr_t bits = m.heads * m.head_width * sizeof zero;
+    // Rows of float64 go with rows of int32 winners, which are the harder to align.
+    uintptr_t bits = m.heads * m.head_width * (sizeof zero < 4 ? sizeof zero : 4);
     for (const void* matrix : matrices) bits |= reinterpret_cast<uintptr_t>(matrix);
     return bits % 16 == 0 ? work(zero, std::true_type{}) : work(zero, std::false_type{});
   };
