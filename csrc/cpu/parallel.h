@@ -6,17 +6,32 @@
 namespace dm {
 namespace {
 
-// Calls body(task) for each task in [0, count). Threads take the next one as they finish.
+// Calls body(task) for each task in [0, count). A thread starts on a stretch of tasks of its own,
+// then helps with the others. Threads on neighbouring tasks would each clear the same fresh page.
 template <class Body>
 void parallel_for(const DmCpu& cpu, int64_t count, Body body) {
+  constexpr int kMostStretches = 64;
+  struct alignas(64) Stretch {
+    int64_t next, end;
+  };
   struct Queue {
     Body& body;
-    int64_t count, next;
-  } queue{body, count, 0};
+    int64_t count, joined;
+    Stretch* stretches;
+  };
+  Stretch stretches[kMostStretches];
+  Queue queue{body, cpu.threads < kMostStretches ? cpu.threads : kMostStretches, 0, stretches};
+  for (int64_t i = 0; i < queue.count; ++i) {
+    stretches[i] = {count * i / queue.count, count * (i + 1) / queue.count};
+  }
   const auto drain = [](void* data) {
     Queue& q = *static_cast<Queue*>(data);
-    for (int64_t task; (task = __atomic_fetch_add(&q.next, 1, __ATOMIC_RELAXED)) < q.count;) {
-      q.body(task);
+    const int64_t own = __atomic_fetch_add(&q.joined, 1, __ATOMIC_RELAXED);
+    for (int64_t i = own; i < own + q.count; ++i) {
+      Stretch& s = q.stretches[i % q.count];
+      for (int64_t task; (task = __atomic_fetch_add(&s.next, 1, __ATOMIC_RELAXED)) < s.end;) {
+        q.body(task);
+      }
     }
   };
   // One thread must enter no parallel region: OpenMP hangs in a forked child. A team smaller than
