@@ -35,16 +35,30 @@ class DotPass {
 
   void run() {
     const bool last_panel = panel_.first + panel_.columns == width_;
+    const bool whole_vectors = m_.head_width % kLanes<Real> == 0;
     while (batch_.advance()) {
       stage_.prepare(batch_);
       for (int r = 0; r < batch_.run_count; ++r) {
-        multiply_run(batch_.runs[r]);
-        if (op_.softmax.score_src && last_panel) differentiate_softmax(batch_.runs[r]);
+        whole_vectors ? multiply_run<true>(batch_.runs[r]) : multiply_run<false>(batch_.runs[r]);
       }
+      if (op_.softmax.score_src && last_panel) differentiate_softmax();
     }
   }
 
  private:
+  // Per-edge arrays are in the caller's order, so they are as scattered as the rows of x.
+  DM_INLINE void prefetch_results(int64_t slot) const {
+    if (slot >= m_.csr.slots) return;
+    const int64_t at = m_.csr.position[slot] * m_.heads + panel_.first_head;
+    __builtin_prefetch(static_cast<Real*>(op_.out) + at);
+    if (const Real* score = static_cast<const Real*>(op_.softmax.score_src)) {
+      __builtin_prefetch(static_cast<Real*>(op_.alpha) + at);
+      __builtin_prefetch(score + m_.csr.index[slot] * m_.heads);
+    }
+  }
+
+  // With kWholeVectors, strip s is simply vector s.
+  template <bool kWholeVectors>
   DM_INLINE void multiply_run(Run run) const {
     const T* const y_row = static_cast<const T*>(op_.y) + run.row * width_ + panel_.first;
     const T* const y_end = static_cast<const T*>(op_.y) + m_.csr.rows * width_;
@@ -58,16 +72,17 @@ class DotPass {
       for (int c = 0; c < panel_.columns; c += stage_.kLineColumns) {
         __builtin_prefetch(stage_.row[e + kPrefetchEdges] + c);
       }
+      prefetch_results(int64_t{slot} + kPrefetchEdges);
       const T* x = stage_.row[e];
       Real* out =
           static_cast<Real*>(op_.out) + m_.csr.position[slot] * m_.heads + panel_.first_head;
       for (int h = 0, s = 0; h < panel_.heads; ++h) {
         V sum = {};
         for (; s < head_end_[h]; ++s) {
-          const unsigned c = strips_[s].column;
+          const unsigned c = kWholeVectors ? s * kLanes<Real> : strips_[s].column;
           const uint32_t bits = stage_.keep[c / kWordColumns][e] >> c % kWordColumns;
           const V product = load(x + c) * y[s];
-          sum += select(bits & strips_[s].lanes, 0, product, V{});
+          sum += select(kWholeVectors ? bits : bits & strips_[s].lanes, 0, product, V{});
         }
         const Real dot = sum_lanes<Real>(sum);
         // A dropped message stays 0 under an infinite weight.
@@ -76,23 +91,33 @@ class DotPass {
     }
   }
 
-  void differentiate_softmax(Run run) const {
+  void differentiate_softmax() const {
     const DmSoftmax& softmax = op_.softmax;
     const Scores<Real> scores(m_, softmax);
+    const int32_t *position = m_.csr.position + batch_.slot, *index = m_.csr.index + batch_.slot;
     for (int64_t head = 0; head < m_.heads; head += kLanes<Real>) {
-      const V of_target = scores.of_target(softmax.score_dst, run.row, head);
-      const V peak = scores.of_target(softmax.peak, run.row, head);
-      const V inverse = scores.inverse(scores.of_target(softmax.total, run.row, head));
-      const V delta = scores.of_target(op_.delta, run.row, head);
-      const int64_t count = m_.heads - head;
-      for (int32_t slot = batch_.slot + run.begin; slot < batch_.slot + run.end; ++slot) {
-        const int64_t at = m_.csr.position[slot] * m_.heads + head;
-        Real* out = static_cast<Real*>(op_.out) + at;
-        const V sum = scores.of_source(m_.csr.index[slot], head) + of_target;
-        const V slope = scores.slope(sum);
-        const V alpha = scores.exp_below(sum * slope, peak) * inverse;
-        store_first(static_cast<Real*>(op_.alpha) + at, alpha, count);
-        store_first(out, slope * alpha * (load_before(out, out + count) - delta), count);
+      Real* const out = static_cast<Real*>(op_.out) + head;
+      Real* const weights = static_cast<Real*>(op_.alpha) + head;
+      const int count = int(min<int64_t>(m_.heads - head, kLanes<Real>));
+      Real dot[kBatchEdges][kLanes<Real>];  // past `count`, `out` belongs to other edges
+      for (int e = 0; e < batch_.edges; ++e) {
+        store(dot[e], V{});
+        for (int lane = 0; lane < count; ++lane) dot[e][lane] = out[position[e] * m_.heads + lane];
+      }
+      for (int r = 0; r < batch_.run_count; ++r) {
+        const Run run = batch_.runs[r];
+        const V of_target = scores.of_target(softmax.score_dst, run.row, head);
+        const V peak = scores.of_target(softmax.peak, run.row, head);
+        const V inverse = scores.inverse(scores.of_target(softmax.total, run.row, head));
+        const V delta = scores.of_target(op_.delta, run.row, head);
+        for (int e = run.begin; e < run.end; ++e) {
+          const V sum = scores.of_source(index[e], head) + of_target;
+          const V slope = scores.slope(sum);
+          const V alpha = scores.exp_below(sum * slope, peak) * inverse;
+          const int64_t at = position[e] * m_.heads;
+          store_first(weights + at, alpha, count);
+          store_first(out + at, slope * alpha * (load(dot[e]) - delta), count);
+        }
       }
     }
   }

@@ -92,6 +92,10 @@ class GatherPass {
   void find_attention_weights() {
     const Scores<Real> scores(m_, op_.softmax);
     const int32_t* index = m_.csr.index + batch_.slot;
+    const int64_t stop = min<int64_t>(2 * batch_.edges, m_.csr.slots - batch_.slot);
+    for (int e = batch_.edges; e < stop; ++e) {  // for the next batch
+      __builtin_prefetch(static_cast<const Real*>(op_.softmax.score_src) + index[e] * m_.heads);
+    }
     for (int h = 0; h < panel_.heads; h += kLanes<Real>) {
       const int64_t head = panel_.first_head + h;
       const auto weight = [&](int e) { return head_weight_ + e * stride_ + h; };

@@ -36,6 +36,15 @@ class Edges(NamedTuple):
     targets: int
     form: str = ""  # see plan.py
 
+    @staticmethod
+    def diagonal(
+        rows: Tensor, edge_id: Tensor | None = None, source_id: Tensor | None = None
+    ) -> "Edges":
+        """One edge from each of the rows to itself."""
+        count = rows.shape[0]
+        unread = rows.new_empty((count, 0), dtype=torch.int32).t()
+        return Edges(unread, None, edge_id, source_id, count, count, DIAGONAL)
+
     def then(self, step: str) -> "Edges":
         """With one more step in its form."""
         sources, targets = self.sources, self.targets

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ..backends import check_backend
 from ..backends.interface import Dot, Reduction, Softmax, real_dtype
+from ..graph.cache import Edges
 from ..graph.inputs import FLOAT_DTYPES, Size, check_shape, check_tensor
 from ..library import empty
 from ..mask import Mask, Rate, Seed
 from .arguments import check_features, read_graph, read_mask
-from .primitives import gather_reduce, per_edge_output
+from .primitives import edge_dot, gather_reduce, per_edge_output
 from .registry import Call, Gradients, define_on_graph, prepare, refuse_forward_ad
 
 
@@ -81,7 +82,7 @@ def _attention_backward(ctx: Any, grad: Tensor, *_: Tensor | None) -> Gradients:
     x, score_src, score_dst, out, peak, total = ctx.saved_tensors
     call, needs = ctx.call, ctx.needs_input_grad
     grad = grad.contiguous()
-    delta = (grad.to(peak.dtype) * out).sum(dim=2)
+    delta = edge_dot(Call(Edges.diagonal(out), Mask(), call.backend), grad, out, by_head=True)
     alpha, grad_score = _attention_edges_op(
         x, grad, delta, score_src, score_dst, peak, total, ctx.negative_slope, call
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backends import check_backend
-from ..graph.cache import DIAGONAL, Edges, pinned
+from ..graph.cache import Edges, pinned
 from ..graph.csr import LIMIT
 from ..graph.inputs import FLOAT_DTYPES, INDEX_DTYPES, check_ids, check_tensor, read_count
 from ..graph.topology import check_count
@@ -65,11 +65,9 @@ def mask_rows(
     rows: Tensor, mask: Mask, source_id: Tensor | None, edge_id: Tensor | None, backend: str
 ) -> Tensor:
     """drop_rows on checked `[E, width]` messages, whose mask has one threshold for each row."""
-    count = rows.shape[0]
     # Copies, so that backward sees these ids whatever the caller does next.
     source_id, edge_id = (ids if ids is None else ids.clone() for ids in (source_id, edge_id))
-    unread = rows.new_empty((count, 0), dtype=torch.int32).t()
-    edges = Edges(unread, None, edge_id, source_id, count, count, DIAGONAL)
+    edges = Edges.diagonal(rows, edge_id, source_id)
     return reduce_messages(Call(edges, mask, backend), rows, None, "sum")
 
 
