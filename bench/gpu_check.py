@@ -71,7 +71,7 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     ]
     for tool in ("memcheck", "racecheck"):
         sanitiser = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-        sanitiser += ["--kernel-name=kns=_kernel", "--report-api-errors=no"]
+        sanitiser += ["--kernel-name=kns=_ZN2dm", "--report-api-errors=no"]
         command = (
             [*PYTEST, *_SMALL_CASE]
             if rehearse

@@ -5,7 +5,6 @@ Both are drop_message on a graph whose source e is row e of the messages.
 
 import math
 
-import torch
 from torch import Tensor
 
 from ..backends import check_backend
@@ -94,6 +93,7 @@ def drop_rows(
     The other arguments are those of `drop_message`.
 
     Example:
+        >>> import torch
         >>> drop_rows(torch.ones(1, 4), p=0.5, seed=0)
         tensor([[2., 0., 2., 2.]])
     """
@@ -135,6 +135,7 @@ def drop_scatter(
         `[dim_size, ...]`.
 
     Example:
+        >>> import torch
         >>> drop_scatter(torch.ones(3, 2), torch.tensor([1, 1, 0]), p=0.0)
         tensor([[1., 1.],
                 [2., 2.]])
