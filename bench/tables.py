@@ -18,11 +18,11 @@ def from_dicts(rows: Sequence[Mapping[str, object]]) -> str:
 
 
 def fill_page(page: Path, tables: Mapping[str, str]) -> None:
-    """Rewrites the text between `<!-- NAME -->` and `<!-- end -->`. A new page gets every table."""
-    blank = "".join(f"## {name}\n\n<!-- {name} -->\n<!-- end -->\n\n" for name in tables)
-    text = page.read_text(encoding="utf-8") if page.exists() else blank
+    """Rewrites the text between `<!-- NAME -->` and `<!-- end -->`, or else appends the table."""
+    text = page.read_text(encoding="utf-8") if page.exists() else ""
     for name, table in tables.items():
         place = re.compile(rf"<!-- {re.escape(name)} -->\n.*?<!-- end -->", re.DOTALL)
         filled = f"<!-- {name} -->\n{table}\n<!-- end -->"
-        text = place.sub(filled.replace("\\", r"\\"), text)
+        text, count = place.subn(filled.replace("\\", r"\\"), text)
+        text += "" if count else f"\n## {name}\n\n{filled}\n"
     page.write_text(text, encoding="utf-8")

@@ -47,6 +47,8 @@ def test_filling_a_page_keeps_its_text(tmp_path):
     (page := tmp_path / "page.md").write_text("a\n<!-- t -->\nold\n<!-- end -->\nb\n")
     fill_page(page, {"t": r"| new \| \1 |"})
     assert page.read_text() == "a\n<!-- t -->\n| new \\| \\1 |\n<!-- end -->\nb\n"
+    fill_page(page, {"u": "more"})
+    assert page.read_text().endswith("b\n\n## u\n\n<!-- u -->\nmore\n<!-- end -->\n")
 
 
 def test_a_failed_stage_does_not_stop_the_others(tmp_path):
