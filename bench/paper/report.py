@@ -34,7 +34,7 @@ def chosen_runs(runs: pd.DataFrame) -> pd.DataFrame:
     """Of a method's rates, the one whose first seed was best on validation."""
     first = runs[runs["seed"] == 0]
     best = first.loc[first.groupby([*CELL, "method"], sort=False)["val"].idxmax()]
-    return runs.merge(best[[*CELL, "method", "p"]])
+    return best[[*CELL, "method", "p"]].merge(runs)
 
 
 def _scores(section: str, runs: pd.DataFrame) -> str:
@@ -102,9 +102,11 @@ def _first_cell(runs: pd.DataFrame, method: str) -> pd.DataFrame:
 def write_report(out: Path, page: Path) -> None:
     """Fills the page, and draws the figure beside it."""
     records = {section: Store(out / f"{section}.json").records for section in SECTIONS}
-    theory, runs = records.pop("theory"), {name: pd.DataFrame(own) for name, own in records.items()}
-    tables = {name: _scores(name, chosen_runs(own)) for name, own in runs.items() if len(own)}
+    theory = records.pop("theory")
+    runs = {name: chosen_runs(pd.DataFrame(own)) for name, own in records.items() if own}
+    tables = {name: _scores(name, own) for name, own in runs.items()}
     if records["depth"] or records["attack"]:
-        _draw(runs["depth"], runs["attack"], page.with_suffix(".png"))
+        depth, attack = (runs.get(name, pd.DataFrame()) for name in ("depth", "attack"))
+        _draw(depth, attack, page.with_suffix(".png"))
         tables["figure"] = f"![MADGap, accuracy, loss and attack]({page.with_suffix('.png').name})"
     fill_page(page, tables | _theory(theory))

@@ -66,6 +66,14 @@ class Sections:
             for method in METHODS:
                 self._train(cell, method, seed, **more)
 
+    def _with_searched_rates(self, cell: Record, also_usual: bool = False, **more: Any) -> None:
+        rates = [None] * also_usual + [*SEARCHED_RATES]
+        for method in METHODS:
+            tried = [self._train(cell, method, 0, p=p, **more) for p in rates]
+            best = max(tried, key=lambda record: record["val"])
+            for seed in self._seeds():
+                self._train(cell, method, seed, p=best["p"], **more)
+
     def nodes(self) -> None:
         """Table 2, node classification."""
         for cell in self._cells("cora citeseer pubmed"):
@@ -108,11 +116,7 @@ class Sections:
     def deep(self) -> None:
         """Table 9: DAGNN and GCNII."""
         for cell in self._cells(models="dagnn gcnii"):
-            for method in METHODS:
-                tried = [self._train(cell, method, 0, p=p) for p in SEARCHED_RATES]
-                best = max(tried, key=lambda record: record["val"])
-                for seed in self._seeds():
-                    self._train(cell, method, seed, p=best["p"])
+            self._with_searched_rates(cell)
 
     def augmented(self) -> None:
         """Table 10. Each augmentation changes a fifth of the graph."""
@@ -140,10 +144,10 @@ class Sections:
             return probes.mad_gap(run) | losses
 
         for cell in self._cells():
-            for layers in (2, 3, 4, 6):
-                self._all_methods(
-                    cell | {"variant": f"{layers} layers"}, layers=layers, probe=probe
-                )
+            self._all_methods(cell | {"variant": "2 layers"}, layers=2, probe=probe)
+            for layers in (3, 4, 6):  # the paper's rates are for two
+                deeper = cell | {"variant": f"{layers} layers"}
+                self._with_searched_rates(deeper, also_usual=True, layers=layers, probe=probe)
 
     def attack(self) -> None:
         """Figure 3."""

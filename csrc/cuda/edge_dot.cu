@@ -56,8 +56,9 @@ DM_DEVICE void write_dot(const DmEdgeDot& op, const Team<Real>& team, int k, int
   of_head<Real>(op.out, edge.position, head, m) = dot;
 }
 
+// Unaligned rows take one address and one predicate for each column, so they get more registers.
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kMostWarps* kWarp, kFewestBlocks<T>)
+__global__ void __launch_bounds__(kMostWarps* kWarp, kAligned ? kFewestBlocks<T> : 1)
     edge_dot_kernel(const __grid_constant__ DotArguments arguments) {
   using Real = RealOf<T>;
   const DmEdgeDot& op = arguments.op;

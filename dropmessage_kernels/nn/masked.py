@@ -126,16 +126,16 @@ class Masked(Dropping, MessagePassing):
 
     def propagate(self, edge_index: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Draws a mask whose ids are the positions in this `edge_index`."""
-        inherited: Any = super()
-        plain = self.explain or self.decomposed_layers > 1
-        propagate = getattr(inherited, "_orig_propagate", None) if plain else None
+        propagate = super().propagate
+        if self.explain or self.decomposed_layers > 1:
+            propagate = getattr(super(), "_orig_propagate", propagate)
         device = edge_index.device if isinstance(edge_index, Tensor) else edge_index.device()
         mask, rows = self._draw_mask(None, None, device), None
         if mask.seed is not None:
             per_node = mask.thresholds is not None and mask.thresholds.dim()
             needs_source = per_node or mask.mode in PER_SOURCE_MODES
             rows = Rows(mask, self._sources_of(edge_index) if needs_source else None)
-        return self._with_mask(rows, propagate or inherited.propagate, edge_index, *args, **kwargs)
+        return self._with_mask(rows, propagate, edge_index, *args, **kwargs)
 
     def _sources_of(self, graph: Any) -> Tensor:
         flipped = self.flow == "target_to_source" and not is_sparse(graph)
