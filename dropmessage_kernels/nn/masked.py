@@ -128,7 +128,8 @@ class Masked(Dropping, MessagePassing):
         """Draws a mask whose ids are the positions in this `edge_index`."""
         propagate = super().propagate
         if self.explain or self.decomposed_layers > 1:
-            propagate = getattr(super(), "_orig_propagate", propagate)
+            # torch 2.11 cannot compile a bare super() in this place.
+            propagate = getattr(super(Masked, self), "_orig_propagate", propagate)  # noqa: UP008
         device = edge_index.device if isinstance(edge_index, Tensor) else edge_index.device()
         mask, rows = self._draw_mask(None, None, device), None
         if mask.seed is not None:
