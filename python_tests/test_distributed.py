@@ -119,6 +119,7 @@ def test_training_under_torchrun_equals_one_process(pytestconfig, arrays, tmp_pa
     assert main([*train_arguments(arrays), "--out", str(one)]) == 0
     job = torchrun(
         "-m",
+        "--",
         "dropmessage_kernels",
         *train_arguments(arrays),
         "--out",
@@ -143,7 +144,7 @@ sys.exit(cli.main())
 
 
 def test_a_dead_rank_ends_the_job_with_an_error(pytestconfig, arrays, tmp_path):
-    script = ["--no-python", sys.executable, "-c", DYING_RANK]
+    script = ["--no-python", "--", sys.executable, "-c", DYING_RANK]
     job = torchrun(*script, *train_arguments(arrays), "--out", tmp_path, cwd=pytestconfig.rootpath)
     assert job.returncode != 0
     assert "Connection" in job.stderr
