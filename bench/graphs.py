@@ -20,7 +20,7 @@ REAL = {
     "flickr": (89_250, 449_878, "graphs/flickr.npz"),
     "tolokers": (11_758, 519_000, "tolokers/raw"),
     "pubmed": (19_717, 44_324, "PubMed/raw"),
-    "molecules": (104_000, 112_000, "ogbg_molhiv/raw"),
+    "molecules": (92_066, 98_693, "ogbg_molhiv/raw"),
 }
 MOLECULES = 4096
 STAR_NODES = 500_000

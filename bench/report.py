@@ -52,9 +52,7 @@ def _against_fused(r: Record, case: Row, names: list[Any]) -> list[Row]:
             "contender": name,
             "ms": _ms(r["seconds"][name]),
             "times fused": f"{r['seconds'][name] / r['seconds']['fused']:.1f}",
-            "peak MB": f"{(r['bytes'][name] - r.get('result_bytes', 0)) / 1e6:,.0f}".replace(
-                "-0", "0"
-            ),
+            "peak MB": f"{round((r['bytes'][name] - r.get('result_bytes', 0)) / 1e6):,}",
         }
         for name in names
     ]
@@ -73,7 +71,7 @@ def _models(r: Record) -> list[Row]:
 
 def _scale(r: Record) -> list[Row]:
     edges, step = r["edges"], r["bytes"]["fused"]
-    row = {
+    row: Row = {
         "edges": f"{edges:,}",
         "ms": _ms(_time(r, "fused")),
         "ns per edge": f"{1e9 * _time(r, 'fused') / edges:.0f}",
@@ -81,7 +79,7 @@ def _scale(r: Record) -> list[Row]:
         "step, bytes per edge": f"{step / edges:.0f}",
         "with inputs, GB": f"{(r['graph_bytes'] + r['input_bytes'] + step) / 1e9:.2f}",
     }
-    return [{**row}]
+    return [row]
 
 
 def _threads(r: Record) -> list[Row]:

@@ -10,7 +10,7 @@ import torch_geometric.nn as pyg
 from ..backends import check_backend
 from ..mask import Rate, check_mode
 from .dropping import Dropping, read_rate
-from .fused import Fused, check_linear
+from .fused import Fused, TwoOrders, check_linear
 from .gat import GATConv
 from .gcn import APPNP, GCN2Conv, GCNConv
 from .masked import Masked, masked_class
@@ -31,7 +31,7 @@ def _is_convertible(layer: torch.nn.Module) -> bool:
 
 
 def _has_two_orders(layer: torch.nn.Module) -> bool:
-    return issubclass(_FUSED.get(type(layer), type(layer)), (GCNConv, GATConv))
+    return issubclass(_FUSED.get(type(layer), type(layer)), TwoOrders)
 
 
 def _swap_class(layer: pyg.MessagePassing) -> None:
@@ -99,7 +99,7 @@ def convert(
             _swap_class(layer)
         assert isinstance(layer, Dropping)
         layer._configure(rate, drop_mode, backend)
-        if isinstance(layer, (GCNConv, GATConv)):
+        if isinstance(layer, TwoOrders):
             layer.aggregate_first = aggregate_first
 
     reasons = {name: _why_unfused(layer) for name, layer in layers.items()}

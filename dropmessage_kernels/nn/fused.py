@@ -120,6 +120,16 @@ class Fused(Masked):
         return reduction
 
 
+class TwoOrders(Fused):
+    """A layer that can apply its linear map before or after it aggregates."""
+
+    def __init__(self, *args: Any, aggregate_first: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if aggregate_first:
+            check_linear(self)
+        self.aggregate_first = aggregate_first
+
+
 def check_linear(layer: MessagePassing) -> None:
     if reduction_of(layer) not in ("sum", "mean"):
         raise ValueError(

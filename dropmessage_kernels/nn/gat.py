@@ -16,7 +16,7 @@ from ..ops.arguments import check_features
 from ..ops.attention import attend
 from ..ops.registry import Call
 from .dropping import Dropping
-from .fused import Fused, check_linear
+from .fused import TwoOrders
 from .route import Route, list_edges, read_given, sent
 
 _LOOPS = "loops:set:1"
@@ -38,7 +38,7 @@ class _Attention:
         self.weights: tuple[Tensor, Tensor] | None = None  # edge_index and alpha
 
 
-class GATConv(Fused, pyg.GATConv):
+class GATConv(TwoOrders, pyg.GATConv):
     """PyG's `GATConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
 
     Scores, softmax, mask and sum take one pass. With attention dropout, edge features or
@@ -48,12 +48,6 @@ class GATConv(Fused, pyg.GATConv):
         aggregate_first: Each head sends and masks the input features, and applies its linear map
             afterwards. The parameters, and the result without dropping, stay the same.
     """
-
-    def __init__(self, *args: Any, aggregate_first: bool = False, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if aggregate_first:
-            check_linear(self)
-        self.aggregate_first = aggregate_first
 
     def forward(
         self,

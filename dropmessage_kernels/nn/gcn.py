@@ -14,7 +14,7 @@ from ..mask import Seed
 from ..ops.arguments import check_features
 from ..ops.primitives import gather_reduce
 from ..ops.registry import refuse_forward_ad
-from .fused import Fused, check_linear
+from .fused import Fused, TwoOrders
 from .route import Given, Route, normalise, read_given, weights_as_tensor
 
 
@@ -68,7 +68,7 @@ class _Normalised(Fused):
         return self._route(given, edges, weight, fused, seed)
 
 
-class GCNConv(_Normalised, pyg.GCNConv):
+class GCNConv(_Normalised, TwoOrders, pyg.GCNConv):
     """PyG's `GCNConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
 
     Args:
@@ -80,12 +80,6 @@ class GCNConv(_Normalised, pyg.GCNConv):
         >>> conv(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
         torch.Size([3, 4])
     """
-
-    def __init__(self, *args: Any, aggregate_first: bool = False, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if aggregate_first:
-            check_linear(self)
-        self.aggregate_first = aggregate_first
 
     def forward(
         self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None, seed: Seed = None
