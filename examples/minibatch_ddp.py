@@ -55,6 +55,9 @@ def main() -> None:
                 out = model.eval()(data.x.to(device), data.edge_index.to(device)).cpu()
             accuracy = (out.argmax(dim=1) == y)[~data.train_mask].float().mean()
             print(f"epoch {epoch}: held-out accuracy {accuracy:.3f}")
+    # If DDP outlives the group, it joins gloo's threads holding the GIL, which one may still need.
+    dist.barrier()
+    del parallel
     dist.destroy_process_group()
 
 
