@@ -12,24 +12,29 @@
 enum { DM_FLOAT32, DM_FLOAT64, DM_FLOAT16, DM_BFLOAT16 };
 enum { DM_SUM, DM_MEAN, DM_MAX, DM_MIN, DM_SOFTMAX };
 
-// Edges sorted by row. A slot is an edge's place in that order, a position its place in the
-// caller's. Rows are targets and `index` holds sources, or the reverse when `transposed`.
+// One direction of a graph: all that is the same in every call. A slot is an edge's place in the
+// order of the rows, a position its place in the caller's. Rows are targets and `index` holds
+// sources, or the reverse when `transposed`.
 struct DmCsr {
   const int32_t* ptr;       // [rows + 1]
   const int32_t* index;     // [slots]
   const int32_t* position;  // [slots], rising within a row
+  const int32_t* id_low;    // [slots], for the mask
+  const int32_t* id_high;   // [slots]; null sign-extends id_low
+  const void* weight;       // Real [slots], or null
   int64_t rows;
   int64_t nodes;  // every index is below this
-  int64_t slots;
+  int64_t slots;  // those from ptr[rows] on can be read, but are in no row
   int64_t transposed;
 };
 
 // Which elements of which messages take part.
 struct DmMask {
-  const uint64_t* seed;       // [1]; null keeps everything
-  const int32_t* id_low;      // [slots]
-  const int32_t* id_high;     // [slots]; null sign-extends id_low
+  int64_t drops;              // otherwise only `winner` counts
+  uint64_t seed;              // unless it is stored
+  const uint64_t* seed_at;    // [1], or null
   const int32_t* thresholds;  // [sources]; null uses `threshold` for all
+  int64_t threshold_stride;   // 1; or on a GPU 0, if `thresholds` holds one for all
   int64_t threshold;          // in [0, 65536]
   int64_t step;
   int64_t per_column;     // otherwise column 0 decides for the whole message
@@ -40,7 +45,6 @@ struct DmMask {
 struct DmMessages {
   DmCsr csr;
   DmMask mask;
-  const void* slot_weight;  // Real [slots], or null
   const void* edge_weight;  // Real [positions, weight_heads], or null
   int64_t weight_heads;     // 1 or heads
   const void* x;            // dtype [nodes, heads, head_width]
@@ -50,6 +54,7 @@ struct DmMessages {
 };
 
 // Attention weights: exp(leaky_relu(score_src[source] + score_dst[target]) - peak) / total.
+// A score of -inf stays -inf under any slope.
 struct DmSoftmax {
   const void* score_src;  // Real [sources, heads]; null without attention
   const void* score_dst;  // Real [targets, heads]
@@ -132,7 +137,7 @@ struct alignas(16) DmSegment {
 
 struct DmHub {
   int32_t row;
-  int32_t begin, end;  // pieces
+  int32_t begin, end;  // pieces; none in an entry that only pads the list
 };
 
 struct DmCuda {

@@ -113,7 +113,7 @@ class DotPass {
         for (int e = run.begin; e < run.end; ++e) {
           const V sum = scores.of_source(index[e], head) + of_target;
           const V slope = scores.slope(sum);
-          const V alpha = scores.exp_below(sum * slope, peak) * inverse;
+          const V alpha = scores.exp_below(scores.activate(sum), peak) * inverse;
           const int64_t at = position[e] * m_.heads;
           store_first(weights + at, alpha, count);
           store_first(out + at, slope * alpha * (load(dot[e]) - delta), count);

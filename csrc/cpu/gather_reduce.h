@@ -108,8 +108,7 @@ class GatherPass {
         const V of_target = scores.of_target(op_.softmax.score_dst, run.row, head);
         V peak = old_peak;
         for (int e = run.begin; e < run.end; ++e) {
-          const V sum = load(weight(e)) + of_target;
-          const V score = sum * scores.slope(sum);
+          const V score = scores.activate(load(weight(e)) + of_target);
           store(weight(e), score);
           peak = max(peak, score);
         }

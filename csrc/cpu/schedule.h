@@ -25,7 +25,7 @@ class Tasks {
  public:
   Tasks(const DmCsr& csr, int64_t width) : csr_(csr) {
     constexpr int64_t kElements = 1 << 17, kMostTasks = 1024;
-    const int64_t steps = csr.rows + csr.slots;
+    const int64_t steps = csr.rows + csr.ptr[csr.rows];
     length_ =
         max(min(max(kElements / width, int64_t{256}), int64_t{4096}), ceil_div(steps, kMostTasks));
     count = ceil_div(steps, length_);
@@ -33,7 +33,7 @@ class Tasks {
 
   // Where a task starts, and the one before it stops.
   Cursor start(int64_t task) const {
-    const int64_t step = min(task * length_, csr_.rows + csr_.slots);
+    const int64_t step = min(task * length_, csr_.rows + csr_.ptr[csr_.rows]);
     int64_t low = 0, high = csr_.rows;  // finds the last row that starts at or before `step`
     while (low < high) {
       const int64_t middle = (low + high + 1) / 2;

@@ -23,10 +23,13 @@ class Scores {
     return read(softmax_.score_src, m_.csr.nodes, source, head);
   }
 
-  // leaky_relu(x) is x * slope(x).
+  // The derivative of activate().
   DM_INLINE V slope(V x) const {
     return x > 0 ? splat(Real(1)) : splat(Real(softmax_.negative_slope));
   }
+
+  // leaky_relu(x), except that -inf stays -inf, where a slope of 0 would make it NaN.
+  DM_INLINE V activate(V x) const { return x == -Real(INFINITY) ? x : x * slope(x); }
 
   // exp(score - peak), which is 0 rather than NaN while every score so far is -inf.
   static DM_INLINE V exp_below(V score, V peak) {

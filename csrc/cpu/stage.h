@@ -29,7 +29,7 @@ class Stage {
     const int64_t tail = m.csr.nodes * width_ - tail_start_;
     if (tail) memcpy(tail_, static_cast<const T*>(m.x) + tail_start_, tail * sizeof(T));
     memset(tail_ + tail, 0, kLanes<Real> * sizeof(T));
-    const uint64_t seed = m.mask.seed ? *m.mask.seed : 0;
+    const uint64_t seed = m.mask.seed_at ? *m.mask.seed_at : m.mask.seed;
     for (uint32_t round = 0; round < kPhiloxRounds; ++round) {
       keys_[round][0] = splat(uint32_t(seed) + round * kPhiloxKeyStep0);
       keys_[round][1] = splat(uint32_t(seed >> 32) + round * kPhiloxKeyStep1);
@@ -40,7 +40,7 @@ class Stage {
     find_rows(batch);
     find_thresholds(batch);
     find_weights(batch);
-    if (m_.mask.seed) {
+    if (m_.mask.drops) {
       draw(batch);
     } else {
       for (int w = 0; w < words_; ++w) memset(keep[w], 0xFF, batch.edges * sizeof(uint32_t));
@@ -97,7 +97,7 @@ class Stage {
       const Real uniform = scale(int32_t(m_.mask.threshold));
       for (int e = 0; e < edges; ++e) weight[e] = uniform;
     }
-    if (const Real* factor = static_cast<const Real*>(m_.slot_weight)) {
+    if (const Real* factor = static_cast<const Real*>(m_.csr.weight)) {
       for (int e = 0; e < edges; ++e) weight[e] *= factor[batch.slot + e];
     }
     if (const Real* factor = static_cast<const Real*>(m_.edge_weight); m_.weight_heads == 1) {
@@ -119,8 +119,8 @@ class Stage {
     const auto read = [&](const int32_t* ids) {
       return load_before(ids + slot, ids + m_.csr.slots);
     };
-    const Vec<int32_t> low = read(mask.id_low);
-    const Vec<int32_t> high = mask.id_high ? read(mask.id_high) : low >> 31;
+    const Vec<int32_t> low = read(m_.csr.id_low);
+    const Vec<int32_t> high = m_.csr.id_high ? read(m_.csr.id_high) : low >> 31;
     const Vec<int32_t> threshold =
         mask.thresholds ? load(threshold_ + edge) : splat(int32_t(mask.threshold));
     const Words capped = Words(min(threshold, splat(kDraws - 1)));
@@ -175,11 +175,11 @@ class Stage {
   // The gather crowds out the hardware's prefetches of the arrays that are read in order.
   DM_INLINE void prefetch_streams(int64_t slot) const {
     if (slot + kDrawEdges > m_.csr.slots) return;
-    const Real* weights = static_cast<const Real*>(m_.slot_weight);
+    const Real* weights = static_cast<const Real*>(m_.csr.weight);
     DM_UNROLL
     for (int e = 0; e < kDrawEdges; e += kCacheLine / sizeof(Real)) {
       __builtin_prefetch(m_.csr.index + slot + e);
-      __builtin_prefetch(m_.mask.id_low + slot + e);
+      __builtin_prefetch(m_.csr.id_low + slot + e);
       if (weights) __builtin_prefetch(weights + slot + e);
     }
   }

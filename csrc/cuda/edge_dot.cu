@@ -48,7 +48,7 @@ DM_DEVICE void write_dot(const DmEdgeDot& op, const Team<Real>& team, int k, int
     };
     const Real sum =
         of_head<Real>(softmax.score_src, team.key(k).node, head, m) + of_target(softmax.score_dst);
-    const Real alpha = exp_below(sum * slope(sum, softmax), of_target(softmax.peak)) *
+    const Real alpha = exp_below(activate(sum, softmax), of_target(softmax.peak)) *
                        inverse(of_target(softmax.total));
     of_head<Real>(op.alpha, edge.position, head, m) = alpha;
     dot = slope(sum, softmax) * alpha * (dot - of_target(op.delta));

@@ -124,7 +124,7 @@ class Reducer {
     DM_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       const Real sum = of_head<Real>(softmax.score_src, key[i].node, strip_.head, m_) + of_target;
-      score[i] = edge[i].position >= 0 ? sum * slope(sum, softmax) : -Real(INFINITY);
+      score[i] = edge[i].position >= 0 ? activate(sum, softmax) : -Real(INFINITY);
       peak = fmax(peak, score[i]);
     }
     const Real carry = exp_below(peak_, peak);
@@ -205,6 +205,7 @@ __global__ void merge_hubs_kernel(const __grid_constant__ GatherArguments argume
   const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (thread >= cuda.hub_count * width) return;
   const DmHub hub = cuda.hubs[thread / width];
+  if (hub.begin == hub.end) return;
   const int column = int(thread % width), head = column / int(m.head_width);
   const Real* piece_value = static_cast<const Real*>(cuda.piece_value) + column;
   const int64_t at = hub.row * width + column;

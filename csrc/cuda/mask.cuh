@@ -18,7 +18,7 @@ struct Draws {
 class Philox {
  public:
   DM_DEVICE explicit Philox(const DmMask& mask)
-      : seed_(mask.seed ? *mask.seed : 0), step_(uint32_t(mask.step)) {}
+      : seed_(mask.seed_at ? *mask.seed_at : mask.seed), step_(uint32_t(mask.step)) {}
 
   DM_DEVICE Draws operator()(uint32_t id_low, uint32_t id_high, uint32_t block) const {
     uint32_t c0 = id_low, c1 = id_high, c2 = block, c3 = step_;

@@ -103,7 +103,7 @@ class Team {
   DM_DEVICE EdgeWeight<Real> weight(int k) const { return weights_[k * geometry_.teams]; }
 
   // Whether columns are dropped one by one. If not, alive() says all.
-  DM_DEVICE bool masks_columns() const { return m_.mask.seed && m_.mask.per_column; }
+  DM_DEVICE bool masks_columns() const { return m_.mask.drops && m_.mask.per_column; }
 
   // Calls use(c) for each column of the strip's block that the edge keeps.
   template <bool kMasksColumns, class Use>
@@ -127,17 +127,18 @@ class Team {
     key.node = __ldg(m_.csr.index + slot);
     key.threshold = 0;
     to = {1, __ldg(m_.csr.position + slot)};
-    if (m_.slot_weight) to.weight = __ldg(static_cast<const Real*>(m_.slot_weight) + slot);
+    if (m_.csr.weight) to.weight = __ldg(static_cast<const Real*>(m_.csr.weight) + slot);
     if (m_.edge_weight && m_.weight_heads == 1) {
       to.weight *= __ldg(static_cast<const Real*>(m_.edge_weight) + to.position);
     }
-    if (!mask.seed) return;
+    if (!mask.drops) return;
 
-    const int32_t id_low = __ldg(mask.id_low + slot);
+    const int32_t id_low = __ldg(m_.csr.id_low + slot);
     key.id_low = id_low;
-    key.id_high = mask.id_high ? __ldg(mask.id_high + slot) : id_low >> 31;
+    key.id_high = m_.csr.id_high ? __ldg(m_.csr.id_high + slot) : id_low >> 31;
     const int32_t source = m_.csr.transposed ? segment.row : key.node;
-    key.threshold = mask.thresholds ? __ldg(mask.thresholds + source) : int32_t(mask.threshold);
+    key.threshold = mask.thresholds ? __ldg(mask.thresholds + source * mask.threshold_stride)
+                                    : int32_t(mask.threshold);
     if (!key.alive()) return;
     to.weight *= Real(kDraws) / Real(kDraws - key.threshold);
     if (!mask.per_column && !philox_(key.id_low, key.id_high, 0).reaches(0, key.limit())) {

@@ -20,9 +20,10 @@ def _fields(m: Messages, softmax: Softmax | None) -> tuple[Field, ...]:
     """DmMessages and DmSoftmax, with which both primitives' structs begin."""
     csr = m.csr
     return (
-        *(csr.ptr, csr.index, csr.position, csr.rows, csr.nodes, csr.slots, csr.transposed),
-        *m.mask,
-        *(m.slot_weight, m.edge_weight, m.weight_heads),
+        *(csr.ptr, csr.index, csr.position, m.mask.id_low, m.mask.id_high, m.slot_weight),
+        *(csr.rows, csr.nodes, csr.slots, csr.transposed),
+        *(m.mask.seed is not None, 0, m.mask.seed, m.mask.thresholds, 1, *m.mask[4:]),
+        *(m.edge_weight, m.weight_heads),
         *(m.x, FLOAT_DTYPES.index(m.x.dtype), m.heads, m.head_width),
         *(softmax or _NO_SOFTMAX),
     )

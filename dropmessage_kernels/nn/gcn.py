@@ -92,6 +92,10 @@ class GCNConv(_Normalised, TwoOrders, pyg.GCNConv):
         out = self.lin(self._send(route, x))
         return out if self.bias is None else out + self.bias
 
+    def _hop(self, x: Tensor, graph: Any, weight: Tensor | None, seed: Seed) -> Tensor:
+        """The layer without its linear map and its bias."""
+        return self._send(self._normalised_route(x, graph, weight, seed), x)
+
 
 class GCN2Conv(_Normalised, pyg.GCN2Conv):
     """PyG's `GCN2Conv`, with the keywords `message_dropout`, `drop_mode` and `backend`."""

@@ -37,7 +37,7 @@ class _GCN(nn.GCNConv):
         if isinstance(x, Tensor) or _masks_input(self, self.aggregate_first):
             return super().forward(_dense(x), graph, weight, seed)
         x = _project(x, self.lin.weight, self.backend)
-        return self._send(self._normalised_route(x, graph, weight, seed), x) + self.bias
+        return self._hop(x, graph, weight, seed) + self.bias
 
 
 class _Propagated(torch.nn.Module):
