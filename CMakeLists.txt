@@ -36,7 +36,8 @@ endif()
 if(DROPMESSAGE_CUDA AND CMAKE_CUDA_COMPILER)
   include(csrc/cuda/architectures.cmake)
   enable_language(CUDA)
-  add_library(dropmessage_cuda SHARED csrc/cuda/edge_dot.cu csrc/cuda/gather_reduce.cu)
+  add_library(dropmessage_cuda SHARED csrc/cuda/edge_dot.cu csrc/cuda/gated.cu
+    csrc/cuda/gather_reduce.cu)
   # The static runtime looks for the driver on first use, so the library loads without one.
   set_target_properties(dropmessage_cuda PROPERTIES
     CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

@@ -1,6 +1,6 @@
 // The C interface of the native libraries. It knows pointers, not frameworks.
 //
-// Every field is eight bytes wide, so a caller can pack the structs without a compiler. Arrays are
+// Every field is eight bytes wide, so abi.py can pack the structs without a compiler. Arrays are
 // dense and row-major. "Real" is double for DM_FLOAT64 and float for the other types. Arguments
 // are trusted: the caller has validated them. Functions return null, or a static error message.
 #pragma once
@@ -11,6 +11,7 @@
 
 enum { DM_FLOAT32, DM_FLOAT64, DM_FLOAT16, DM_BFLOAT16 };
 enum { DM_SUM, DM_MEAN, DM_MAX, DM_MIN, DM_SOFTMAX };
+enum { DM_TO_ROWS, DM_TO_EDGES, DM_TO_DOTS };
 
 // One direction of a graph: all that is the same in every call. A slot is an edge's place in the
 // order of the rows, a position its place in the caller's. Rows are targets and `index` holds
@@ -86,6 +87,29 @@ struct DmEdgeDot {
   void* alpha;        // Real [positions, heads]
 };
 
+// Stands for the matrix node[index] + row[row] + edge[position]. A null term is left out.
+struct DmTerms {
+  const void* node;  // dtype [nodes, width]
+  const void* row;   // dtype [rows, width]
+  const void* edge;  // dtype [positions, width]
+};
+
+// The messages weight * keep * scale * (gate > 0 ? above : below) * value.
+//
+//   DM_TO_ROWS   out[row] is the sum of the row's messages               dtype [rows, width]
+//   DM_TO_EDGES  out[position] is the message                            dtype [positions, width]
+//   DM_TO_DOTS   out[position, head] is its head's product with `other`  Real [positions, heads]
+struct DmGated {
+  DmMessages messages;  // without x and winner; for DM_TO_DOTS also without edge_weight
+  DmTerms value;
+  DmTerms gate;
+  DmTerms other;
+  double above;
+  double below;
+  int64_t to;
+  void* out;
+};
+
 // ---- CPU ----
 
 enum { DM_BASELINE, DM_AVX2, DM_AVX512 };
@@ -98,33 +122,54 @@ struct DmCpu {
   int64_t isa;
 };
 
-// Copies indices to int32 and finds their range.
+// Copies one or both ends of the edges to int32, and describes each end.
 struct DmNarrow {
-  const void* values;   // [count]
+  const void* values;   // [ends, count]
   int64_t value_bytes;  // 4 or 8
+  int64_t ends;
   int64_t count;
-  int32_t* narrow;  // [count]
-  int64_t compare;  // leave `narrow` as it is, and report whether it differs
-  int64_t* result;  // [3]: minimum, maximum, differs
+  int32_t* narrow;  // [ends, count]
+  int64_t compare;  // leave `narrow` as it is
+  int64_t* result;  // [ends, 3]: minimum, maximum, and whether it falls (or, compared, differs)
 };
 
-// A stable counting sort of edges by row.
+// A stable counting sort of edges by row. With `loops`, the edges from a node to itself go past
+// the last row, and each of the first `loops` rows ends with a new loop, at position edges + row.
 struct DmSort {
-  const int32_t* row;   // [slots]
-  const int32_t* node;  // [slots]
+  const int32_t* row;   // [edges]
+  const int32_t* node;  // [edges]
   int64_t rows;
-  int64_t slots;
-  int32_t* ptr;  // the three arrays of DmCsr
+  int64_t edges;
+  int64_t loops;
+  int64_t ordered;  // `row` never falls and there are no loops, so `node` serves as the index
+  int32_t* ptr;     // the three arrays of DmCsr
   int32_t* index;
   int32_t* position;
+  int32_t* id;  // [slots], or null: the position, and -1 - row for a new loop
+};
+
+// out[slot] = weight[position] * of_row[row] * of_node[index]. A null factor is 1.
+struct DmWeigh {
+  const int32_t* ptr;  // as in DmCsr
+  const int32_t* index;
+  const int32_t* position;
+  int64_t rows;
+  int64_t slots;
+  const void* weight;   // Real [positions]
+  const void* of_row;   // Real [rows]
+  const void* of_node;  // Real [nodes]
+  int64_t real_bytes;   // 4 or 8
+  void* out;            // Real [slots]
 };
 
 DM_API int64_t dm_cpu_best_isa(void);
 DM_API void dm_cpu_advise_huge_pages(void* data, int64_t bytes);
 DM_API const char* dm_cpu_narrow(const DmNarrow*, const DmCpu*);
 DM_API const char* dm_cpu_sort(const DmSort*, const DmCpu*);
+DM_API const char* dm_cpu_weigh(const DmWeigh*, const DmCpu*);
 DM_API const char* dm_cpu_gather_reduce(const DmGatherReduce*, const DmCpu*);
 DM_API const char* dm_cpu_edge_dot(const DmEdgeDot*, const DmCpu*);
+DM_API const char* dm_cpu_gated(const DmGated*, const DmCpu*);
 
 // ---- CUDA ----
 
@@ -132,7 +177,7 @@ DM_API const char* dm_cpu_edge_dot(const DmEdgeDot*, const DmCpu*);
 struct alignas(16) DmSegment {
   int32_t begin, end;  // slots
   int32_t row;
-  int32_t piece;  // its row in the scratch arrays, or -1 for a whole row
+  int32_t piece;  // its row in the scratch arrays, or -1 for a whole row; padding has a spare one
 };
 
 struct DmHub {
@@ -158,3 +203,4 @@ struct DmCuda {
 DM_API const char* dm_cuda_probe(int64_t device);  // why the kernels cannot run there
 DM_API const char* dm_cuda_gather_reduce(const DmGatherReduce*, const DmCuda*);
 DM_API const char* dm_cuda_edge_dot(const DmEdgeDot*, const DmCuda*);
+DM_API const char* dm_cuda_gated(const DmGated*, const DmCuda*);

@@ -13,12 +13,15 @@ from .ops import (
     drop_message,
     drop_rows,
     drop_scatter,
+    edge_dot,
     message_mask,
 )
 
 if TYPE_CHECKING:
     from . import nn as nn
     from .nn import convert as convert
+    from .nn import explain as explain
+    from .nn import revert as revert
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +34,7 @@ __all__ = [
     "drop_message",
     "drop_rows",
     "drop_scatter",
+    "edge_dot",
     "message_mask",
 ]
 
@@ -39,6 +43,6 @@ def __getattr__(name: str) -> Any:
     """Loads the layers, and with them torch_geometric, only when they are used."""
     if name == "nn":
         return importlib.import_module(".nn", __name__)
-    if name == "convert":
-        return importlib.import_module(".nn", __name__).convert
+    if name in ("convert", "explain", "revert"):
+        return getattr(importlib.import_module(".nn", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

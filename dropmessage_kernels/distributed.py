@@ -18,17 +18,18 @@ from .graph.inputs import (
     read_adjacency,
     read_count,
 )
-from .graph.topology import copy_indices
+from .graph.planner import survey
+from .graph.topology import check_range
 from .mask import Rate, Seed
-from .ops.arguments import seed_tensor
+from .seeds import draw_seed_tensor
 
 __all__ = ["Shard", "balanced_bounds", "drop_attention", "drop_message"]
 
 
 def _check_range(edge_index: Tensor, nodes: int) -> None:
-    scratch = edge_index.new_empty(edge_index.shape[1], dtype=torch.int32)
-    for end in (0, 1):
-        copy_indices(edge_index[end], scratch, nodes, f"edge_index[{end}]")
+    ends, _ = survey(edge_index, edge_index.new_empty(edge_index.shape, dtype=torch.int32), None)
+    for row, end in enumerate(ends):
+        check_range(end, nodes, f"edge_index[{row}]")
 
 
 def balanced_bounds(in_degree: Tensor, ranks: int) -> list[int]:
@@ -165,7 +166,8 @@ class Shard:
 
     def select_edges(self, keep: Tensor) -> "Shard":
         """With only the edges where a bool tensor is true. Needs no communication."""
-        edge_index, weight, edge_id = self.graph._edges[:3]
+        own = self.graph._plan.edges
+        edge_index, weight, edge_id = own.edge_index, own.weight, own.edge_id
         assert edge_id is not None
         part = copy.copy(self)
         part.edges, part._normalised = self.edges[keep], {}
@@ -180,7 +182,7 @@ class Shard:
 
     def shared_seed(self) -> Tensor:
         """A fresh seed from the first rank's generator."""
-        seed = seed_tensor(None, self.graph.device)
+        seed = draw_seed_tensor(self.graph.device)
         dist.broadcast(seed, group=self.group, group_src=0)
         return seed
 

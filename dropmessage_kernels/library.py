@@ -1,23 +1,19 @@
-"""Loads the native libraries and calls them. csrc/dropmessage.h defines their structs."""
+"""Loads the native libraries. abi.py has the layouts of their arguments."""
 
 import ctypes
 import functools
 import os
-import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import abi
+
 ISAS = ("baseline", "avx2", "avx512")
 ISA_VARIABLE = "DROPMESSAGE_ISA"
 
-Field = Tensor | int | float | None
-"""One field of a C struct: a tensor stands for its address, and None for null."""
-
-_CODES = {float: "d", type(None): "?7x"}  # None packs as false, padded to a null pointer
 _HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -28,33 +24,27 @@ class UnavailableError(RuntimeError):
 class Library:
     """A shared library whose functions take two structs and return an error message or null."""
 
+    address: Callable[[Tensor], int] = staticmethod(Tensor.data_ptr)
+
     def __init__(self, name: str, remedy: str) -> None:
         path = Path(__file__).with_name(f"libdropmessage_{name}.so")
         if not path.exists():
-            raise UnavailableError(f"{path.name} was not built; {remedy} and reinstall")
+            note = path.with_suffix(".txt")  # the build leaves its reason in the library's place
+            reason = note.read_text("utf-8").strip() if note.exists() else f"{remedy} and reinstall"
+            raise UnavailableError(f"{path.name} was not built: {reason}")
         try:
             self.dll = ctypes.CDLL(str(path))
         except OSError as error:
             raise UnavailableError(f"{path.name} does not load: {error}") from error
-
-    def call(self, name: str, problem: Sequence[Field], launch: Sequence[Field]) -> None:
-        function = getattr(self.dll, name)
-        function.restype = ctypes.c_char_p
-        fields: list[Any] = [*problem, *launch]
-        layout, tensors = _layout(tuple(map(type, fields)))
-        for place in tensors:
-            fields[place] = fields[place].data_ptr()
-        packed = layout.pack(*fields)
-        if error := function(packed, packed[8 * len(problem) :]):
-            raise RuntimeError(f"{name} failed: {error.decode()}")
+        self.functions: dict[str, Callable[[bytes, bytes], bytes | None]] = {}
+        for short in abi.FUNCTIONS:
+            if function := getattr(self.dll, f"dm_{name}_{short}", None):
+                function.restype = ctypes.c_char_p
+                self.functions[short] = function
 
 
-@functools.cache
-def _layout(types: tuple[type, ...]) -> tuple[struct.Struct, list[int]]:
-    """How to pack fields of these types, and the places of the tensors among them."""
-    codes = [_CODES.get(kind, "q") for kind in types]
-    tensors = [place for place, kind in enumerate(types) if issubclass(kind, Tensor)]
-    return struct.Struct("".join(codes)), tensors
+def failure(name: str, error: bytes) -> RuntimeError:
+    return RuntimeError(f"{name} failed: {error.decode()}")
 
 
 class CpuLibrary(Library):
@@ -73,10 +63,13 @@ class CpuLibrary(Library):
             parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
         except AttributeError as error:
             raise UnavailableError("this build of torch has no OpenMP runtime") from error
-        self._parallel = ctypes.cast(parallel, ctypes.c_void_p).value
+        self.parallel = ctypes.cast(parallel, ctypes.c_void_p).value
+        self.isa_number = ISAS.index(self.isa)
 
-    def run(self, name: str, problem: Sequence[Field]) -> None:
-        self.call(name, problem, (self._parallel, torch.get_num_threads(), ISAS.index(self.isa)))
+    def run(self, name: str, problem: bytes) -> None:
+        launch = abi.CPU.pack(self.parallel, torch.get_num_threads(), self.isa_number)
+        if error := self.functions[name](problem, launch):
+            raise failure(name, error)
 
 
 @functools.cache
@@ -103,7 +96,7 @@ def cpu_library_for(tensor: Tensor) -> CpuLibrary | None:
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised tensor on `like`'s device, in huge pages if it is a large one on the CPU."""
-    tensor = like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
+    tensor = like.new_empty(shape, dtype=dtype)
     if tensor.nbytes >= 2 * _HUGE_PAGE_BYTES and (library := cpu_library_for(tensor)):
         library.dll.dm_cpu_advise_huge_pages(
             ctypes.c_void_p(tensor.data_ptr()), ctypes.c_int64(tensor.nbytes)

@@ -1,6 +1,5 @@
 """The mask in plain torch, which is its specification, and the arguments that select one."""
 
-import math
 import numbers
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ DRAWS = 1 << 16
 """The values of a draw. As a threshold, it drops everything."""
 BLOCK = 8
 """The columns that one Philox call serves."""
+MAX_WIDTH = 2**24
 
 PHILOX_ROUNDS = 10
 PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -32,17 +32,13 @@ def philox(counter: list[Tensor], key: list[Tensor]) -> list[Tensor]:
     return [c0, c1 & _LOW, c2, c3 & _LOW]
 
 
-def draws(ids: Tensor, width: int, seed: Tensor, step: int) -> Tensor:
+def draws(ids: Tensor, width: int, seed: int | Tensor, step: int) -> Tensor:
     """The 16-bit draws [len(ids), width] of int64 ids."""
-    ids, seed = ids[:, None], seed.reshape(())
+    ids, seed = ids[:, None], torch.as_tensor(seed, device=ids.device).reshape(())
     blocks = torch.arange(-(-width // BLOCK), device=ids.device)
     counter = [ids & _LOW, ids >> 32 & _LOW, blocks, torch.full_like(seed, step)]
     words = torch.stack(philox(counter, [seed & _LOW, seed >> 32 & _LOW]), dim=-1)
     return torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(1)[:, :width]
-
-
-def threshold_of(p: float) -> int:
-    return math.floor(p * DRAWS + 0.5)
 
 
 def unchecked_thresholds_of(p: Tensor) -> Tensor:
@@ -118,16 +114,19 @@ Seed = int | Tensor | None
 
 
 class Mask(NamedTuple):
-    """Selects one mask. These are arguments of every registered op, in this order."""
+    """Selects one mask."""
 
-    seed: Tensor | None = None  # one int64; None keeps everything
+    seed: int | Tensor | None = None  # an int64, by value or in a tensor; None keeps everything
     threshold: int = 0
-    thresholds: Tensor | None = None  # replaces `threshold`: int32 [sources], or 0-d on the CPU
+    thresholds: Tensor | None = None  # replaces `threshold`: int32 [sources], or 0-d for all
     step: int = 0
     mode: str = "message"
 
     def at_step(self, step: int) -> "Mask":
         return Mask(self.seed, self.threshold, self.thresholds, step, self.mode)
 
+    def with_thresholds(self, thresholds: Tensor) -> "Mask":
+        return Mask(self.seed, 0, thresholds, self.step, self.mode)
 
-MASK_SCHEMA = "Tensor? seed, int threshold, Tensor? thresholds, SymInt step, str mode"
+
+KEEP_ALL = Mask()

@@ -50,26 +50,49 @@ def test_first_and_second_derivatives(target, reduce, weights):
     assert gradgradcheck(op, inputs, fast_mode=target.backend != "cpu")
 
 
-def test_attention_has_a_first_derivative_and_refuses_a_second():
-    edge_index, inputs = torch.randint(4, (2, 9)), leaves("cpu", (4, 2, 3), (4, 2), (4, 2))
+def test_attention_has_every_derivative():
+    edge_index, inputs = torch.randint(4, (2, 9)), leaves("cpu", (4, 2, 3), (4, 2))
 
-    def op(x, src, dst):
-        return dm.drop_attention(x, edge_index, src, dst, seed=1)
+    def op(x, dst):  # one score depends on x, as in a layer
+        return dm.drop_attention(x, edge_index, x.sum(2), dst, seed=1)
 
-    assert gradcheck(op, inputs)
-    for gradient in torch.autograd.grad(op(*inputs).square().sum(), inputs, create_graph=True):
-        with pytest.raises(NotImplementedError, match="has no derivative"):
-            gradient.sum().backward(retain_graph=True)
+    assert gradcheck(op, inputs, check_forward_ad=True)
+    assert gradgradcheck(op, inputs)
+    both = [torch.autograd.grad(op(*inputs).sum(), inputs, create_graph=c) for c in (False, True)]
+    torch.testing.assert_close(*both)
 
 
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_forward_mode_with_weights(reduce):
+    edge_index, inputs = torch.randint(4, (2, 9)), leaves("cpu", (4, 2, 3), (9, 2))
+
+    def op(x, weight):
+        return dm.drop_message(x, edge_index, weight, seed=1, reduce=reduce)
+
+    assert gradcheck(op, inputs, check_forward_ad=True)
+    assert gradgradcheck(op, inputs, check_fwd_over_rev=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.func is active")
 @pytest.mark.parametrize("name", IDENTITIES)
-def test_forward_mode_raises(name):
+def test_transforms_see_the_mask(name):
     loops, x = loops_and_ones("cpu")
-    op = IDENTITIES[name](loops, "auto")
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        op(forward_ad.make_dual(x, x))
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(op, (x,), (x,))
+    op, x = IDENTITIES[name](loops, "auto"), x.detach()
+    with forward_ad.dual_level():
+        pairs = [tuple(forward_ad.unpack_dual(op(forward_ad.make_dual(x, x))))]
+    out, pull = torch.func.vjp(op, x)
+    for out_, derivative in [*pairs, torch.func.jvp(op, (x,), (x,)), (out, *pull(x))]:
+        assert set(out_.flatten().tolist()) == {0, 2}
+        assert derivative.equal(out_)
+    for randomness in ("same", "different"):
+        first, second = torch.vmap(op, randomness=randomness)(torch.stack([x, x]))
+        assert first.equal(second) == (randomness == "same")
+
+
+def test_vmap_over_graphs():
+    graphs, x = torch.randint(5, (3, 2, 11)), torch.randn(5, 4)
+    op = functools.partial(dm.drop_message, x, seed=1)
+    assert torch.vmap(op)(graphs).equal(torch.stack([op(graph) for graph in graphs]))
 
 
 def test_batched_gradients():

@@ -3,11 +3,17 @@
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import dropmessage_kernels as dm
+from dropmessage_kernels.backends.interface import Call
+from dropmessage_kernels.ops.arguments import read_graph, read_mask
+from dropmessage_kernels.ops.gated import Gate, Terms, gated_sum
 
 from .identities import IDENTITIES, loops_and_ones
 
@@ -42,30 +48,92 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def test_opcheck(device):
+def every_primitive(graph, x, weight, score, rates):
+    call = Call(
+        read_graph(graph, None, x)[0], read_mask(0.5, True, "node", 1, 0, 5, x.device), "auto"
+    )
+    gated = gated_sum(call, Terms(x, x), weight, Gate(x, x, None, 1.0, 0.1), mean=True)
+    return [
+        dm.drop_message(x, graph, weight, rates, reduce="mean", seed=1),
+        dm.drop_message(x, graph, weight, reduce="max", seed=1),
+        dm.drop_attention(x, graph, score, score, seed=1),
+        gated,
+    ]
+
+
+@pytest.mark.parametrize("overload", ["default", "sorted"])
+def test_opcheck(device, monkeypatch, overload):
     edge_index = torch.randint(5, (2, 12), device=device)
     shapes = [(5, 2, 3), (12, 2), (5, 2)]
-    x, weight, score = (torch.randn(s, device=device, requires_grad=True) for s in shapes)
-    rates = torch.rand(5, device=device)
-    with Recorder() as recorder:
-        outs = [
-            dm.drop_message(x, edge_index, weight, rates, reduce="mean"),
-            dm.drop_message(x, edge_index, weight, reduce="max"),
-            dm.drop_attention(x, edge_index, score, score),
-            dm.drop_rows(weight, rates, source=edge_index[0]),
-        ]
-        sum(out.sum() for out in outs).backward()
-    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("dropmessage::")}
-    assert {op.name() for op in recorder.calls} == registered
-    for op, args in recorder.calls.items():
-        differentiable = not op.name().endswith(("thresholds", "attention_edges"))
+    inputs = [torch.randn(s, device=device, requires_grad=True) for s in shapes]
+    rates, graph = torch.rand(5, device=device), edge_index
+    expected = every_primitive(graph, *inputs, rates)
+    with monkeypatch.context() as patch, Recorder() as recorder:
+        if overload == "sorted":
+            graph = dm.Graph(edge_index, 5).prepare()
+            patch.setattr(torch.compiler, "is_compiling", lambda: True)
+        outs = every_primitive(graph, *inputs, rates)
+        gradients = torch.autograd.grad(outs, inputs, outs)
+        dm.drop_rows(inputs[1], rates, source=edge_index[0])
+    torch.testing.assert_close(outs, expected)
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, inputs, expected))
+
+    names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("dropmessage::")]
+    registered = {name for name in names if name.endswith(".sorted") == (overload == "sorted")}
+    calls = {op: args for op, args in recorder.calls.items() if op.name() in registered}
+    assert {op.name() for op in calls} == registered
+    for op, args in calls.items():
+        constant = "thresholds" in op.name() or "attention_edges" in op.name()
         args = [
-            a.detach().clone().requires_grad_(differentiable and a.is_floating_point())
-            if torch.is_tensor(a)
-            else a
-            for a in args
-        ]
+            value.detach().clone().requires_grad_(
+                value.is_floating_point() and not constant and "gate_" not in argument.name
+            )
+            if torch.is_tensor(value)
+            else value
+            for value, argument in zip(args, op._schema.arguments, strict=True)
+        ]  # fmt: skip
         torch.library.opcheck(op, args)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_on_a_prepared_graph_can_be_captured_whole(name):
+    """Inductor's CUDA graphs leave out an op that is tagged unsafe, and replay the others on
+    copies of their inputs."""
+    ops = []
+
+    def on_copies(graph, _):
+        ops.extend(n.target for n in graph.graph.nodes if "dropmessage" in str(n.target))
+        return make_boxed_func(
+            lambda *args: graph(*[a.clone() if torch.is_tensor(a) else a for a in args])
+        )
+
+    model, results = dm.convert(MODELS[name](), 0.3, verbose=False), []
+    compiled = torch.compile(model, fullgraph=True, backend=aot_autograd(fw_compiler=on_copies))
+    x, graph = torch.randn(9, 8, requires_grad=True), dm.Graph(torch.randint(9, (2, 40)), 9)
+    for run in (compiled, model):
+        torch.manual_seed(1)
+        results.append([out := run(x, graph.prepare()), *torch.autograd.grad(out.sum(), x)])
+    torch.testing.assert_close(*results)
+    assert len(ops) >= 2
+    assert not [op for op in ops if torch.Tag.cudagraph_unsafe in op.tags]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["GCN", "GAT", "GraphSAGE"])
+def test_reduce_overhead_captures_a_prepared_graph(name):
+    model = dm.convert(MODELS[name](), 0.3, verbose=False).cuda()
+    compiled, skips = torch.compile(model, mode="reduce-overhead"), counters["inductor"]
+    x, before, outs = torch.randn(50, 8, device="cuda"), skips["cudagraph_skips"], []
+    graph = dm.Graph(torch.randint(50, (2, 900)), 50).prepare().to("cuda")
+    for _ in range(5):
+        model.zero_grad()
+        (out := compiled(x, graph)).sum().backward()
+        outs.append(out.detach().clone())
+    assert skips["cudagraph_skips"] == before
+    assert not torch.equal(*outs[-2:])
+    with torch.no_grad():
+        for _ in range(4):
+            torch.testing.assert_close(compiled.eval()(x, graph), model(x, graph))
 
 
 def check_two_calls(op, x, backend):

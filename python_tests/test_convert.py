@@ -11,7 +11,7 @@ import dropmessage_kernels as dm
 from . import oracle
 from .test_layers import EDGES, NODES, WIDTH, edges, leaf, run
 
-pytestmark = pytest.mark.filterwarnings("ignore:dm.convert")
+pytestmark = pytest.mark.filterwarnings("ignore:dm.convert", "ignore:.*builds its message matrix")
 HETERO = [("user", "follows", "user"), ("user", "buys", "item"), ("item", "sold_to", "user")]
 
 
@@ -91,8 +91,7 @@ def drawn_seed():
 @pytest.mark.parametrize("form", ["edge_index", "adj_t", "compiled"])
 def test_any_other_layer_is_masked(mode, per_node, form):
     p = torch.rand(NODES) / 2 if per_node else 0.5
-    with pytest.warns(RuntimeWarning, match=r"the model \(Difference\) is masked but not fused"):
-        layer = dm.convert(Difference(), p, drop_mode=mode)
+    layer = dm.convert(Difference(), p, drop_mode=mode)
     x, graph = leaf(NODES, WIDTH), edges()
     source, target = graph
     if form == "adj_t":
@@ -102,14 +101,17 @@ def test_any_other_layer_is_masked(mode, per_node, form):
         layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
     factors = oracle.factors(source, WIDTH, p, drawn_seed(), mode=mode)
     expected = oracle.reduce_rows((x[source] - x[target]).tanh() * factors, target, NODES, "sum")
-    torch.testing.assert_close(layer(x, graph), expected)
+    reason = "dm.explain" if form == "compiled" else "calls tanh"
+    with pytest.warns(RuntimeWarning, match=f"Difference builds its message matrix.*{reason}"):
+        torch.testing.assert_close(layer(x, graph), expected)
 
 
-def test_a_subclass_of_a_fused_class_keeps_its_message_on_a_sparse_matrix():
+def test_a_sparse_matrix_takes_pygs_product_in_training_too():
     layer = dm.convert(Squared(WIDTH, 4, normalize=False, bias=False).double(), 0.5)
     x, adj_t = leaf(NODES, WIDTH), to_torch_csr_tensor(edges(), leaf(EDGES).detach(), NODES)
     target, source = adj_t.to_sparse_coo().indices()
-    messages = layer.lin(x)[source] ** 2 * oracle.factors(source, 4, 0.5, drawn_seed())
+    factors = oracle.factors(source, 4, 0.5, drawn_seed())
+    messages = adj_t.values()[:, None] * layer.lin(x)[source] * factors
     torch.testing.assert_close(layer(x, adj_t), oracle.reduce_rows(messages, target, NODES, "sum"))
     torch.testing.assert_close(layer.eval()(x, adj_t), adj_t @ layer.lin(x))
 
@@ -151,3 +153,63 @@ def test_a_refused_conversion_changes_nothing():
         with pytest.raises(ValueError, match=r"aggr=max|got 2\.0|'edges'"):
             dm.convert(model, **options)
     assert type(model[0]) is pyg.GCNConv
+
+
+def three_layers():
+    convs = torch.nn.ModuleList([pyg.GCNConv(2, 2), pyg.LGConv()])
+    return torch.nn.ModuleDict({"encoder": convs, "head": pyg.SAGEConv(2, 2)})
+
+
+def rates_of(model):
+    return [getattr(m, "message_dropout", None) for m in (*model["encoder"], model["head"])]
+
+
+@pytest.mark.parametrize(
+    ("rates", "layers", "expected"),
+    [
+        (0.5, "encoder", [0.5, 0.5, None]),
+        (0.5, ["*.1", "head"], [None, 0.5, 0.5]),
+        (0.5, lambda _, layer: isinstance(layer, pyg.GCNConv), [0.5, None, None]),
+        ({"encoder.0": 0.1, "encoder": 0.2}, None, [0.1, 0.2, 0.0]),
+        (lambda name, _: 0.3 * (name == "head"), None, [0.0, 0.0, 0.3]),
+    ],
+)
+def test_which_layers_and_at_which_rate(rates, layers, expected):
+    assert rates_of(dm.convert(three_layers(), rates, layers=layers)) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"layers": "encode"}, {"message_dropout": {"tail": 0.1}}, {"message_dropout": {"head": 2}}],
+)
+def test_a_wrong_choice_of_layers_changes_nothing(options):
+    model = three_layers()
+    with pytest.raises(ValueError, match=r"matches no layer; there are 'encoder\.0'|got 2"):
+        dm.convert(model, **options)
+    assert rates_of(model) == [None] * 3
+
+
+def test_explain():
+    cached, norm = pyg.SGConv(WIDTH, 4, cached=True), torch.nn.BatchNorm1d(4)
+    steps = [cached, pyg.GATv2Conv(4, 2, 2, add_self_loops=False), Difference(), pyg.LGConv()]
+    model = pyg.Sequential("x, edge_index", [*((s, "x, edge_index -> x") for s in steps), norm])
+    dm.convert(model.double(), {"module_[12]": 0.5}, layers="module_[012]")
+    x, edge_index = leaf(NODES, WIDTH), edges()
+    state, saved = torch.get_rng_state(), copy.deepcopy(model.state_dict())
+    report = dm.explain(model, x, edge_index)
+    assert [row[1:] for row in report] == [
+        ("SGConv", True, None, (EDGES - 5 + NODES) * WIDTH * 8),
+        ("GATv2Conv", True, None, 2 * EDGES * 4 * 8),
+        ("Difference", False, "it calls tanh on gathered values", 0),
+        ("LGConv", False, "it is not converted", 0),
+    ]
+    assert len(str(report).splitlines()) == 5
+    assert torch.get_rng_state().equal(state)
+    assert cached._cached_x is None
+    torch.testing.assert_close(model.state_dict(), saved)
+
+
+def test_a_name_stays_in_its_row():
+    model = torch.nn.ModuleDict({"a\nb": dm.nn.APPNP(1, 0.1)})
+    model.forward = lambda: None
+    assert str(dm.explain(model)).splitlines()[1].startswith("'a\\nb'")

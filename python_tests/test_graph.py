@@ -1,10 +1,11 @@
-"""Graph in all its forms, the planner, and the cache behind raw graphs."""
+"""Graph in all its forms, and the cache behind raw graphs."""
 
 import copy
 import gc
 import io
 import pickle
 import weakref
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,9 @@ from torch_geometric import EdgeIndex
 from torch_geometric.utils import add_remaining_self_loops
 
 import dropmessage_kernels as dm
-from dropmessage_kernels.graph import cache, csr, topology
+from dropmessage_kernels.graph import topology
 
-from . import hosted, oracle
-from .conftest import needs
+from . import oracle
 
 SAVED = Path(__file__).with_name("saved")
 
@@ -33,33 +33,6 @@ def sorts(monkeypatch):
     calls, sort = [], topology.sort_edges
     monkeypatch.setattr(topology, "sort_edges", lambda *a: calls.append(1) or sort(*a))
     return calls
-
-
-@pytest.mark.parametrize("planner", ["native", "torch", "sanitised-baseline", "aarch64"])
-@pytest.mark.parametrize(("rows", "edges"), [(1, 0), (1, 5), (900, 40), (50, 3000), (700, 100_001)])
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_the_planner_sorts_stably(monkeypatch, set_threads, planner, rows, edges, dtype):
-    if planner in hosted.NAMES:
-        needs(hosted.missing_tool(planner))
-        monkeypatch.setattr(csr, "cpu_library_for", lambda _: hosted.runner(planner))
-    if planner == "torch":
-        monkeypatch.setattr(csr, "cpu_library_for", lambda _: None)
-    set_threads(3)
-    given, own = (
-        torch.randint(rows, (2, edges), dtype=dtype),
-        torch.empty(2, edges, dtype=torch.int32),
-    )
-    for end in (0, 1):
-        expected = (given[end].min(), given[end].max()) if edges else (0, -1)
-        assert csr.narrow(given[end], own[end]) == expected
-    assert csr.same_indices(given, own)
-    ptr, index, position = csr.sort_edges(own[1], own[0], rows)
-    order = given[1].argsort(stable=True)
-    assert position.tolist() == order.tolist()
-    assert index.tolist() == given[0, order].tolist()
-    assert ptr.tolist() == [0, *given[1].bincount(minlength=rows).cumsum(0).tolist()]
-    given[1, -1:] += 2**32 if dtype == torch.int64 else 1
-    assert csr.same_indices(given, own) == (edges == 0)
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
@@ -92,6 +65,48 @@ def test_from_csr_does_not_sort(sorts):
     out = dm.drop_message(x, dm.Graph.from_csr(ptr, index, (4, 3)), seed=2)
     assert not sorts
     assert out.equal(dm.drop_message(x, torch.tensor([[3, 1, 0], [0, 0, 2]]), seed=2, size=(4, 3)))
+
+
+@pytest.mark.parametrize("wrap", [lambda edges: edges, dm.Graph, EdgeIndex])
+def test_edges_that_come_in_order_are_not_sorted(sorts, wrap):
+    edge_index, x = torch.randint(9, (2, 30)), torch.randn(9, 4)
+    edge_index[1], edge_index[0, 0] = edge_index[1].sort().values, 8
+    torch.testing.assert_close(dm.drop_message(x, wrap(edge_index), p=0.0), unmasked(x, edge_index))
+    assert not sorts
+
+
+@pytest.mark.parametrize("own", [(None, 7), (5, None), (3, 3), (5, 7)])
+def test_an_edge_indexs_size_may_be_half_known_or_inferred(own):
+    graph = EdgeIndex([[0, 2], [2, 0]], sparse_size=own)
+    assert len(dm.drop_message(torch.ones(5, 1), graph, p=0.0)) == (7 if own[1] == 7 else 5)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda graph: graph,
+        lambda graph: graph._map(torch.clone),  # what `to` and `pin_memory` do
+        lambda graph: pickle.loads(ForkingPickler.dumps(graph)),
+    ],
+    ids=["as it is", "moved", "from a worker"],
+)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_prepared_graph_needs_no_planning(monkeypatch, move, weighted):
+    edge_index, x = torch.randint(9, (2, 30)), torch.randn(9, 4, requires_grad=True)
+    options = (
+        {"edge_weight": torch.rand(30), "edge_id": torch.randperm(30) << 33} if weighted else {}
+    )
+    layers = [getattr(dm.nn, f"{name}Conv")(4, 4) for name in ("GCN", "GAT", "SAGE", "Graph")]
+
+    def step(graph):
+        outs = [dm.convert(layer, 0.5, verbose=False)(x, graph, seed=1) for layer in layers]
+        return outs, torch.autograd.grad(outs, x, outs)
+
+    expected = step(dm.Graph(edge_index, 9, **options))
+    graph = move(dm.Graph(edge_index, 9, **options).prepare())
+    for name in ("topology.sort_edges", "topology.compress_edges", "edges.weigh_slots"):
+        monkeypatch.setattr(f"dropmessage_kernels.graph.{name}", None)
+    torch.testing.assert_close(step(graph), expected, rtol=0, atol=0)
 
 
 def test_self_loops_leave_the_other_edges_masks_alone():
@@ -192,19 +207,19 @@ def test_backward_uses_the_graph_and_seed_that_forward_saw():
 
 
 @pytest.mark.parametrize("wrap", [lambda edge_index: edge_index, dm.Graph])
-def test_dropped_graphs_are_freed_without_the_garbage_collector(wrap):
+def test_dropped_graphs_are_freed_without_the_garbage_collector(monkeypatch, wrap):
+    alive, init = weakref.WeakSet(), topology.Topology.__init__
+    monkeypatch.setattr(topology.Topology, "__init__", lambda t, *a: alive.add(t) or init(t, *a))
     conv, x = dm.nn.GCNConv(4, 4, message_dropout=0.5), torch.randn(9, 4)
     gc.collect()
     gc.disable()
     try:
-        before, plans = set(cache._by_address.values()), weakref.WeakSet()
         for edges in range(20, 120):
             graph = wrap(torch.cat([torch.randint(9, (2, edges)), torch.full((2, 1), 8)], 1))
             conv(x, graph).sum().backward()
-            plans.update(set(cache._by_address.values()) - before)
-            assert len(plans) == 1
+            assert len(alive) == 1
         del graph
-        assert not plans
+        assert not alive
     finally:
         gc.enable()
 

@@ -15,7 +15,9 @@ import dropmessage_kernels as dm
 from . import oracle
 from .cases import MODES
 
-pytestmark = pytest.mark.filterwarnings("ignore:Converting sparse", "ignore:.*slower path")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Converting sparse", "ignore:.*builds its message matrix"
+)
 NODES, WIDTH, EDGES = 30, 6, 150
 FLIP = {"flow": "target_to_source"}
 OPTIONS = {
@@ -226,13 +228,13 @@ def test_pygs_own_dropout_keeps_its_meaning(name):
     torch.testing.assert_close(*results)
 
 
-def test_batched_input_takes_pygs_path_and_warns_once(recwarn):
+def test_batched_input_is_fused_too(recwarn):
     ours, theirs = pair_of_layers("GCNConv", {})
     x, edge_index = leaf(2, NODES, WIDTH), edges()
     torch.testing.assert_close(run(ours, x, edge_index), run(theirs, x, edge_index))
     ours.message_dropout = 0.5
     torch.testing.assert_close(ours(x, edge_index, seed=1)[0], ours(x[0], edge_index, seed=1))
-    assert sum("not one matrix" in str(warning.message) for warning in recwarn) == 1
+    assert not recwarn
 
 
 def test_a_subclass_keeps_its_message_and_is_masked_once():
@@ -245,7 +247,10 @@ def test_a_subclass_keeps_its_message_and_is_masked_once():
     )
     doubled.load_state_dict(plain.state_dict())
     x, edge_index = leaf(NODES, WIDTH), edges()
-    with pytest.warns(RuntimeWarning, match="overrides message"):
+    torch.testing.assert_close(doubled(x, edge_index, seed=1), 2 * plain(x, edge_index, seed=1))
+    assert dm.explain(doubled, x, edge_index)[0].fused
+    doubled.register_message_forward_hook(lambda *_: None)
+    with pytest.warns(RuntimeWarning, match="hooks"):
         torch.testing.assert_close(doubled(x, edge_index, seed=1), 2 * plain(x, edge_index, seed=1))
 
 
@@ -309,10 +314,11 @@ def test_appnp_saves_nothing_for_backward():
 
 
 def test_layers_share_one_sort_and_one_normalisation(monkeypatch):
-    from dropmessage_kernels.graph import plan, topology
+    from dropmessage_kernels.graph import edges as derived
+    from dropmessage_kernels.graph import topology
 
     calls = []
-    for module, name in ((topology, "sort_edges"), (plan, "inverse_root")):
+    for module, name in ((topology, "sort_edges"), (derived, "weigh_slots")):
         function = getattr(module, name)
         monkeypatch.setattr(
             module, name, lambda *a, f=function: (calls.append(f.__name__), f(*a))[1]
@@ -320,4 +326,4 @@ def test_layers_share_one_sort_and_one_normalisation(monkeypatch):
     model, edge_index = dm.convert(pyg.GCN(WIDTH, 8, 3), 0.5), edges()
     for _ in range(2):
         model(torch.randn(NODES, WIDTH), edge_index).sum().backward()
-    assert sorted(calls) == ["inverse_root", "sort_edges", "sort_edges"]
+    assert sorted(calls) == ["sort_edges"] * 2 + ["weigh_slots"] * 2  # one for each direction

@@ -44,3 +44,7 @@ const char* dm_cpu_gather_reduce(const DmGatherReduce* op, const DmCpu* cpu) {
 const char* dm_cpu_edge_dot(const DmEdgeDot* op, const DmCpu* cpu) {
   return kernels(*cpu).edge_dot[op->messages.dtype](*op, *cpu);
 }
+
+const char* dm_cpu_gated(const DmGated* op, const DmCpu* cpu) {
+  return kernels(*cpu).gated[op->messages.dtype](*op, *cpu);
+}

@@ -8,6 +8,7 @@ namespace dm {
 struct Kernels {
   const char* (*gather_reduce[4])(const DmGatherReduce&, const DmCpu&);
   const char* (*edge_dot[4])(const DmEdgeDot&, const DmCpu&);
+  const char* (*gated[4])(const DmGated&, const DmCpu&);
 };
 
 extern const Kernels kBaselineKernels, kAvx2Kernels, kAvx512Kernels;

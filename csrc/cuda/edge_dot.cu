@@ -96,12 +96,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, kAligned ? kFewestBlocks<T>
 
 template <class T, bool kAligned>
 cudaError_t edge_dot(const DmEdgeDot& op, const DmCuda& cuda) {
-  const int heads = int(op.messages.heads), per_head = strips_per_head(op.messages);
-  int head_lanes = 1;
-  while (head_lanes < per_head && 2 * head_lanes <= cuda.lanes) head_lanes *= 2;
-  const int most_heads = int(cuda.lanes) / head_lanes;  // in a team
-  const int tiles = (heads + most_heads - 1) / most_heads;
-  const Geometry geometry((heads + tiles - 1) / tiles * head_lanes, tiles);
+  const int per_head = strips_per_head(op.messages), head_lanes = lanes_per_head(per_head, cuda);
+  const Geometry geometry = Geometry::of_heads(int(op.messages.heads), head_lanes, cuda);
   return launch(edge_dot_kernel<T, kAligned>,
                 DotArguments{op, cuda, geometry, per_head, head_lanes}, geometry.warps(cuda),
                 geometry.shared_bytes<RealOf<T>>(cuda), cuda);

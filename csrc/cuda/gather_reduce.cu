@@ -19,6 +19,11 @@ struct GatherArguments {
   int strips_per_head;
 };
 
+struct MergeArguments {
+  DmGatherReduce op;
+  DmCuda cuda;
+};
+
 // A running maximum. The first edge always wins, then only a larger value or the first NaN.
 // The minimum is the maximum of the negated messages.
 template <class Real>
@@ -196,7 +201,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, kFewestBlocks<T>)
 
 // One thread for each column of each hub.
 template <class T>
-__global__ void merge_hubs_kernel(const __grid_constant__ GatherArguments arguments) {
+__global__ void merge_hubs_kernel(const __grid_constant__ MergeArguments arguments) {
   using Real = RealOf<T>;
   const DmGatherReduce& op = arguments.op;
   const DmMessages& m = op.messages;
@@ -244,9 +249,8 @@ __global__ void merge_hubs_kernel(const __grid_constant__ GatherArguments argume
 template <class T, bool kAligned>
 cudaError_t gather_reduce(const DmGatherReduce& op, const DmCuda& cuda) {
   const DmMessages& m = op.messages;
-  const int per_head = strips_per_head(m), strips = int(m.heads) * per_head;
-  const int tiles = int((strips + cuda.lanes - 1) / cuda.lanes);
-  const Geometry geometry((strips + tiles - 1) / tiles, tiles);
+  const int per_head = strips_per_head(m);
+  const Geometry geometry = Geometry::of_strips(int(m.heads) * per_head, cuda);
   const GatherArguments arguments = {op, cuda, geometry, per_head};
 
   auto kernel = gather_reduce_kernel<T, Kind::kSum, kAligned>;
@@ -259,9 +263,16 @@ cudaError_t gather_reduce(const DmGatherReduce& op, const DmCuda& cuda) {
   }
   const cudaError_t error =
       launch(kernel, arguments, geometry.warps(cuda), geometry.shared_bytes<RealOf<T>>(cuda), cuda);
-  if (error != cudaSuccess || cuda.hub_count == 0) return error;
-  const int64_t columns = cuda.hub_count * m.heads * m.head_width;
-  return launch(merge_hubs_kernel<T>, arguments, (columns + kWarp - 1) / kWarp, 0, cuda);
+  return error == cudaSuccess ? merge_hubs(op, cuda) : error;
+}
+
+cudaError_t merge_hubs(const DmGatherReduce& op, const DmCuda& cuda) {
+  const DmMessages& m = op.messages;
+  const int64_t warps = (cuda.hub_count * m.heads * m.head_width + kWarp - 1) / kWarp;
+  if (warps == 0) return cudaSuccess;
+  return dispatch(m, cuda, {}, [&](auto zero, auto) {
+    return launch(merge_hubs_kernel<decltype(zero)>, MergeArguments{op, cuda}, warps, 0, cuda);
+  });
 }
 
 }  // namespace dm

@@ -42,6 +42,19 @@ struct Geometry {
         tiles(column_tiles),
         depth((lanes + kInFlight - 1) / kInFlight * kInFlight) {}
 
+  // One lane for each strip of a row.
+  static Geometry of_strips(int strips, const DmCuda& cuda) {
+    const int tiles = int((strips + cuda.lanes - 1) / cuda.lanes);
+    return {(strips + tiles - 1) / tiles, tiles};
+  }
+
+  // `head_lanes` lanes for each head, all in one team.
+  static Geometry of_heads(int heads, int head_lanes, const DmCuda& cuda) {
+    const int most_heads = int(cuda.lanes) / head_lanes;
+    const int tiles = (heads + most_heads - 1) / most_heads;
+    return {(heads + tiles - 1) / tiles * head_lanes, tiles};
+  }
+
   int64_t warps(const DmCuda& cuda) const {
     return (cuda.segment_count + teams - 1) / teams * tiles;
   }
@@ -56,6 +69,13 @@ struct Geometry {
   int tiles;  // warps that cover a row's columns
   int depth;  // edges that a team prepares at a time
 };
+
+// The power of two of a team's lanes that share the strips of one head.
+inline int lanes_per_head(int strips, const DmCuda& cuda) {
+  int lanes = 1;
+  while (lanes < strips && 2 * lanes <= cuda.lanes) lanes *= 2;
+  return lanes;
+}
 
 template <class Real>
 class Team {

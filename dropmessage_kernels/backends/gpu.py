@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .interface import Messages, real_dtype
+from .interface import Messages
 
 
 class Pieces(NamedTuple):
@@ -17,12 +17,12 @@ class Pieces(NamedTuple):
     total: Tensor | None = None
 
 
-def allocate_pieces(messages: Messages, reduce: str, count: int) -> Pieces:
-    x, real = messages.x, real_dtype(messages.x.dtype)
-    value = x.new_empty((count, messages.width), dtype=real)
+def allocate_pieces(m: Messages, reduce: str, count: int) -> Pieces:
+    value = m.csr.ptr.new_empty((count, m.width), dtype=m.real)
     if reduce in ("max", "min"):
         return Pieces(value, winner=torch.empty_like(value, dtype=torch.int32))
     if reduce == "softmax":
-        peak, total = (x.new_empty((count, messages.heads), dtype=real) for _ in range(2))
-        return Pieces(value, peak=peak, total=total)
+        return Pieces(
+            value, None, value.new_empty((count, m.heads)), value.new_empty((count, m.heads))
+        )
     return Pieces(value)

@@ -1,52 +1,123 @@
-"""The C++ and CUDA kernels. Both take the structs of csrc/dropmessage.h, field by field."""
+"""The C++ and CUDA kernels. Both take the structs of csrc/dropmessage.h."""
 
 import ctypes
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..graph.graph import HUB_EDGES
-from ..graph.inputs import FLOAT_DTYPES
-from ..graph.segments import Segments
-from ..library import CpuLibrary, Field, Library, UnavailableError
-from .gpu import Pieces, allocate_pieces
-from .interface import REDUCTIONS, Dot, Messages, Reduction, Softmax
+from .. import abi
+from ..graph.csr import Direction
+from ..graph.keeping import current_stream
+from ..graph.work import HUB_EDGES
+from ..library import CpuLibrary, Library, UnavailableError, failure
+from .gpu import allocate_pieces
+from .interface import Gated, Messages, Softmax
 
-_NO_SOFTMAX = (None, None, None, None, 0.0)
-
-
-def _fields(m: Messages, softmax: Softmax | None) -> tuple[Field, ...]:
-    """DmMessages and DmSoftmax, with which both primitives' structs begin."""
-    csr = m.csr
-    return (
-        *(csr.ptr, csr.index, csr.position, m.mask.id_low, m.mask.id_high, m.slot_weight),
-        *(csr.rows, csr.nodes, csr.slots, csr.transposed),
-        *(m.mask.seed is not None, 0, m.mask.seed, m.mask.thresholds, 1, *m.mask[4:]),
-        *(m.edge_weight, m.weight_heads),
-        *(m.x, FLOAT_DTYPES.index(m.x.dtype), m.heads, m.head_width),
-        *(softmax or _NO_SOFTMAX),
-    )
+_NO_SOFTMAX = (0, 0, 0, 0, 0.0)
+_NO_PIECES = (0, 0, 0, 0)
 
 
-def _reduce_fields(m: Messages, softmax: Softmax | None, to: Reduction) -> tuple[Field, ...]:
-    return (*_fields(m, softmax), REDUCTIONS.index(to.reduce), *to[1:])
+class _Native:
+    library: Any
+
+    def gather_reduce(
+        self,
+        m: Messages,
+        reduce: str,
+        out: Tensor,
+        winner: Tensor | None = None,
+        residual: Tensor | None = None,
+        gain: float = 1.0,
+        residual_gain: float = 0.0,
+        softmax: Softmax | None = None,
+    ) -> None:
+        at = self.library.address
+        own = abi.GATHER_REDUCE.pack(
+            *(_NO_SOFTMAX if softmax is None else (*map(at, softmax[:4]), softmax[4])),
+            abi.REDUCTIONS[reduce],
+            at(out),
+            0 if winner is None else at(winner),
+            0 if residual is None else at(residual),
+            gain,
+            residual_gain,
+        )
+        self._launch("gather_reduce", m, own, reduce)
+
+    def edge_dot(
+        self,
+        m: Messages,
+        y: Tensor,
+        out: Tensor,
+        softmax: Softmax | None = None,
+        delta: Tensor | None = None,
+        alpha: Tensor | None = None,
+    ) -> None:
+        at = self.library.address
+        own = abi.EDGE_DOT.pack(
+            *(_NO_SOFTMAX if softmax is None else (*map(at, softmax[:4]), softmax[4])),
+            at(y),
+            at(out),
+            0 if delta is None else at(delta),
+            0 if alpha is None else at(alpha),
+        )
+        self._launch("edge_dot", m, own, None)
+
+    def gated(self, m: Messages, terms: Gated, to: str, out: Tensor) -> None:
+        matrices = self._addresses(*terms.value, *terms.gate, *terms.other)
+        destination = (abi.DESTINATIONS[to], self.library.address(out))
+        own = abi.GATED.pack(*matrices, terms.above, terms.below, *destination)
+        self._launch("gated", m, own, "sum" if to == "rows" else None)
+
+    def _addresses(self, *tensors: Tensor | None) -> list[int]:
+        return [0 if tensor is None else self.library.address(tensor) for tensor in tensors]
+
+    def _pack_graph(self, direction: Direction) -> bytes:
+        csr = direction.csr
+        arrays = self._addresses(csr.ptr, csr.index, csr.position, *direction.ids, direction.weight)
+        packed = abi.CSR.pack(*arrays, csr.rows, csr.nodes, csr.slots, direction.transposed)
+        return direction.packed.setdefault(self.library, packed)
+
+    def _launch(
+        self, name: str, m: Messages, own: bytes, reduce: str | None, launch: bytes | None = None
+    ) -> None:
+        """`own` is the end of the function's struct, and `reduce` how a GPU merges a hub's pieces.
+        `launch` is a DmCuda, or None for the CPU."""
+        library, at = self.library, self.library.address
+        graph = m.direction.packed.get(library) or self._pack_graph(m.direction)
+        messages = abi.MESSAGES.pack(
+            m.drops,
+            m.seed,
+            0 if m.seed_at is None else at(m.seed_at),
+            *((0, 0) if m.thresholds is None else (at(m.thresholds), m.thresholds.dim())),
+            m.threshold,
+            m.step,
+            m.per_column,
+            0 if m.winner is None else at(m.winner),
+            0 if m.weight is None else at(m.weight),
+            m.weight_heads,
+            0 if m.x is None else at(m.x),
+            abi.DTYPES[m.dtype],
+            m.heads,
+            m.head_width,
+        )
+        launch = launch or abi.CPU.pack(
+            library.parallel, torch.get_num_threads(), library.isa_number
+        )
+        if error := library.functions[name](graph + messages + own, launch):
+            raise failure(name, error)
 
 
 @dataclass(frozen=True)
-class Cpu:
+class Cpu(_Native):
     library: CpuLibrary
-
-    def gather_reduce(self, messages: Messages, softmax: Softmax | None, to: Reduction) -> None:
-        self.library.run("dm_cpu_gather_reduce", _reduce_fields(messages, softmax, to))
-
-    def edge_dot(self, messages: Messages, softmax: Softmax | None, to: Dot) -> None:
-        self.library.run("dm_cpu_edge_dot", (*_fields(messages, softmax), *to))
 
 
 @functools.cache
 def cuda_library() -> Library:
-    return Library("cuda", "put nvcc on the PATH")
+    return Library("cuda", "install the CUDA toolkit")
 
 
 def probe_cuda(device: int) -> None:
@@ -58,7 +129,7 @@ def probe_cuda(device: int) -> None:
 
 
 @dataclass(frozen=True)
-class Cuda:
+class Cuda(_Native):
     """The fields after `library` are the launch parameters that bench/gpu_check sweeps."""
 
     library: Library
@@ -66,24 +137,20 @@ class Cuda:
     lanes: int = 32  # the most that share one row
     hub_edges: int = HUB_EDGES
 
-    def gather_reduce(self, messages: Messages, softmax: Softmax | None, to: Reduction) -> None:
-        work = messages.topology.segments(messages.csr.transposed, self.hub_edges)
-        pieces = allocate_pieces(messages, to.reduce, work.pieces) if work.pieces else Pieces()
-        launch = self._launch(messages.x.device, work, pieces)
-        self.library.call("dm_cuda_gather_reduce", _reduce_fields(messages, softmax, to), launch)
+    _stream = staticmethod(current_stream)
 
-    def edge_dot(self, messages: Messages, softmax: Softmax | None, to: Dot) -> None:
-        work = messages.topology.segments(False, self.hub_edges)
-        launch = self._launch(messages.x.device, work, Pieces())
-        self.library.call("dm_cuda_edge_dot", (*_fields(messages, softmax), *to), launch)
-
-    def _stream(self, device: torch.device) -> int:
-        return torch.cuda.current_stream(device).cuda_stream
-
-    def _launch(self, device: torch.device, work: Segments, pieces: Pieces) -> tuple[Field, ...]:
-        return (
-            *(self._stream(device), device.index),
-            *(work.segments, work.segments.shape[0], work.hubs, work.hubs.shape[0]),
-            *pieces,
-            *(self.warps, self.lanes),
+    def _launch(
+        self, name: str, m: Messages, own: bytes, reduce: str | None, launch: bytes | None = None
+    ) -> None:
+        at, csr = self.library.address, m.csr
+        segments, hubs, count = csr.work_lists.get(self.hub_edges) or csr.work_list(self.hub_edges)
+        pieces = allocate_pieces(m, reduce, count) if count and reduce else None
+        launch = abi.CUDA.pack(
+            self._stream(m.device),
+            m.device.index or 0,
+            *(at(segments), segments.shape[0], at(hubs), hubs.shape[0]),
+            *(_NO_PIECES if pieces is None else self._addresses(*pieces)),
+            self.warps,
+            self.lanes,
         )
+        super()._launch(name, m, own, reduce, launch)

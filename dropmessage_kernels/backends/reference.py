@@ -1,4 +1,4 @@
-"""Both primitives in plain torch, a bounded chunk of edges at a time and without atomics."""
+"""The kernels in plain torch, a bounded chunk of edges at a time and without atomics."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..graph.csr import Csr
 from ..mask import DRAWS, draws
-from .interface import Dot, Messages, Reduction, Softmax, real_dtype
+from .interface import Gated, Messages, SlotTerms, Softmax
 
 CHUNK_ELEMENTS = 1 << 19
 
@@ -29,48 +29,62 @@ class Chunk(NamedTuple):
 
 def _chunks(csr: Csr, width: int) -> Iterator[Chunk]:
     length = max(CHUNK_ELEMENTS // width, 1)
-    for start in range(0, csr.slots, length):
-        slots = slice(start, min(start + length, csr.slots))
+    used = int(csr.ptr[-1]) if csr.has_gaps else csr.slots
+    for start in range(0, used, length):
+        slots = slice(start, min(start + length, used))
         slot = torch.arange(slots.start, slots.stop, dtype=torch.int32, device=csr.ptr.device)
         row = torch.searchsorted(csr.ptr, slot, right=True) - 1
         yield Chunk(slots, row, csr.index[slots].long(), csr.position[slots].long())
 
 
-def _materialise(m: Messages, chunk: Chunk, factor: Tensor | None = None) -> Tensor:
+def _weigh(m: Messages, chunk: Chunk, values: Tensor, factor: Tensor | None = None) -> Tensor:
     """The chunk's messages [edges, heads, head_width], times `factor` where they are kept."""
-    mask, edges, real = m.mask, len(chunk.row), real_dtype(m.x.dtype)
-    source, target = (chunk.row, chunk.node) if m.csr.transposed else (chunk.node, chunk.row)
-    weight = m.x.new_ones((edges, 1), dtype=real)
-    keep = m.x.new_ones((edges, 1), dtype=torch.bool)
-    if mask.seed is not None:
-        assert mask.id_low is not None
-        ids = mask.id_low[chunk.slots].long()
-        if mask.id_high is not None:
-            ids = mask.id_high[chunk.slots].long() << 32 | ids & 0xFFFFFFFF
-        if mask.thresholds is None:
-            threshold = torch.full_like(ids, mask.threshold)[:, None]
+    direction, edges = m.direction, len(chunk.row)
+    source, target = (chunk.row, chunk.node) if direction.transposed else (chunk.node, chunk.row)
+    weight = values.new_ones((edges, 1), dtype=m.real)
+    keep = values.new_ones((edges, 1), dtype=torch.bool)
+    if m.drops:
+        ids = direction.ids.low[chunk.slots].long()
+        if direction.ids.high is not None:
+            ids = direction.ids.high[chunk.slots].long() << 32 | ids & 0xFFFFFFFF
+        if m.thresholds is None:
+            threshold = torch.full_like(ids, m.threshold)[:, None]
         else:
-            threshold = mask.thresholds[source, None]
-        keep = draws(ids, m.width if mask.per_column else 1, mask.seed, mask.step) >= threshold
+            threshold = m.thresholds.expand(direction.sources)[source, None]
+        seed = m.seed if m.seed_at is None else m.seed_at
+        keep = draws(ids, m.width if m.per_column else 1, seed, m.step) >= threshold
         weight = weight * DRAWS / (DRAWS - threshold).clamp(min=1)
-    if mask.winner is not None:
-        keep = keep & (mask.winner[target].view(edges, -1) == chunk.position[:, None])
-    if m.slot_weight is not None:
-        weight = weight * m.slot_weight[chunk.slots, None]
-    if m.edge_weight is not None:
-        weight = weight * m.edge_weight[chunk.position].view(edges, -1)
+    if m.winner is not None:
+        keep = keep & (m.winner[target].view(edges, -1) == chunk.position[:, None])
+    if direction.weight is not None:
+        weight = weight * direction.weight[chunk.slots, None]
+    if m.weight is not None:
+        weight = weight * m.weight[chunk.position].view(edges, -1)
     shape = (edges, m.heads, m.head_width)
-    values = m.x[chunk.node].view(shape) * weight[:, :, None]
+    values = values.view(shape) * weight[:, :, None]
     if factor is not None:
         values = values * factor
     return values.where(keep.expand(edges, m.width).reshape(shape), 0)
+
+
+def _materialise(m: Messages, chunk: Chunk, factor: Tensor | None = None) -> Tensor:
+    assert m.x is not None
+    return _weigh(m, chunk, m.x[chunk.node], factor)
+
+
+def _add_up(m: Messages, chunk: Chunk, terms: SlotTerms) -> Tensor:
+    total = chunk.row.new_zeros((len(chunk.row), m.heads, m.head_width), dtype=m.real)
+    for matrix, rows in zip(terms, (chunk.node, chunk.row, chunk.position), strict=True):
+        if matrix is not None:
+            total += matrix[rows].view(total.shape)
+    return total
 
 
 def _scores(softmax: Softmax, chunk: Chunk) -> tuple[Tensor, Tensor]:
     """The chunk's scores [edges, heads], and the slope that they were given."""
     total = softmax.score_src[chunk.node] + softmax.score_dst[chunk.row]
     slope = torch.ones_like(total).where(total > 0, softmax.negative_slope)
-    return total * slope, slope
+    return total.where(total == -torch.inf, total * slope), slope
 
 
 def _shares(softmax: Softmax, chunk: Chunk) -> Tensor:
@@ -105,35 +119,70 @@ def _keep_larger(best: Tensor, winner: Tensor, chunk: Chunk, values: Tensor) -> 
 
 
 class Reference:
-    def gather_reduce(self, messages: Messages, softmax: Softmax | None, to: Reduction) -> None:
-        csr, sign = messages.csr, -1 if to.reduce == "min" else 1
-        result = to.out.new_zeros((csr.rows, messages.width), dtype=real_dtype(to.out.dtype))
-        winner = None if to.winner is None else to.winner.fill_(-1).view(result.shape)
+    def gather_reduce(
+        self,
+        m: Messages,
+        reduce: str,
+        out: Tensor,
+        winner: Tensor | None = None,
+        residual: Tensor | None = None,
+        gain: float = 1.0,
+        residual_gain: float = 0.0,
+        softmax: Softmax | None = None,
+    ) -> None:
+        sign = -1 if reduce == "min" else 1
+        result = out.new_zeros((m.csr.rows, m.width), dtype=m.real)
+        winner = None if winner is None else winner.fill_(-1).view(result.shape)
         if softmax is not None:
-            _find_statistics(messages, softmax)
-        for chunk in _chunks(csr, messages.width):
+            _find_statistics(m, softmax)
+        for chunk in _chunks(m.csr, m.width):
             alpha = None if softmax is None else _alpha(softmax, chunk)[:, :, None]
-            values = _materialise(messages, chunk, alpha).flatten(1)
+            values = _materialise(m, chunk, alpha).flatten(1)
             if winner is None:
                 rows, sums = chunk.reduce(values, "sum")
                 result[rows] += sums
             else:
                 _keep_larger(result, winner, chunk, sign * values)
-        if to.reduce == "mean":
-            result /= csr.ptr.diff().clamp(min=1)[:, None]
-        result.mul_(sign * to.gain).add_(0)  # the addition turns a negated zero back into +0
-        if to.residual is not None:
-            result.add_(to.residual.view(result.shape), alpha=to.residual_gain)
-        to.out.copy_(result.view(to.out.shape))
+        if reduce == "mean":
+            result /= m.csr.degree().clamp(min=1)[:, None]
+        result.mul_(sign * gain).add_(0)  # the addition turns a negated zero back into +0
+        if residual is not None:
+            result.add_(residual.view(result.shape), alpha=residual_gain)
+        out.copy_(result.view(out.shape))
 
-    def edge_dot(self, messages: Messages, softmax: Softmax | None, to: Dot) -> None:
-        out = to.out.view(-1, messages.heads)
-        for chunk in _chunks(messages.csr, messages.width):
-            y = to.y[chunk.row].view(-1, messages.heads, messages.head_width)
-            dot = _materialise(messages, chunk, y).sum(-1)
+    def edge_dot(
+        self,
+        m: Messages,
+        y: Tensor,
+        out: Tensor,
+        softmax: Softmax | None = None,
+        delta: Tensor | None = None,
+        alpha: Tensor | None = None,
+    ) -> None:
+        out = out.view(-1, m.heads)
+        for chunk in _chunks(m.csr, m.width):
+            dot = _materialise(m, chunk, y[chunk.row].view(-1, m.heads, m.head_width)).sum(-1)
             if softmax is not None:
-                assert to.alpha is not None
-                assert to.delta is not None
-                to.alpha[chunk.position] = alpha = _alpha(softmax, chunk)
-                dot = _scores(softmax, chunk)[1] * alpha * (dot - to.delta[chunk.row])
+                assert alpha is not None
+                assert delta is not None
+                alpha[chunk.position] = share = _alpha(softmax, chunk)
+                dot = _scores(softmax, chunk)[1] * share * (dot - delta[chunk.row])
             out[chunk.position] = dot
+
+    def gated(self, m: Messages, terms: Gated, to: str, out: Tensor) -> None:
+        out = out.view(len(out), -1)
+        sums = torch.zeros_like(out, dtype=m.real) if to == "rows" else out
+        for chunk in _chunks(m.csr, m.width):
+            value, gate = _add_up(m, chunk, terms.value), _add_up(m, chunk, terms.gate)
+            factor = torch.full_like(gate, terms.above).where(gate > 0, terms.below)
+            value = (factor * value).where((factor != 0) | value.isnan(), 0)
+            if to == "dots":
+                out[chunk.position] = _weigh(m, chunk, value, _add_up(m, chunk, terms.other)).sum(
+                    -1
+                )
+            elif to == "edges":
+                out[chunk.position] = _weigh(m, chunk, value).flatten(1).to(out.dtype)
+            else:
+                rows, part = chunk.reduce(_weigh(m, chunk, value).flatten(1), "sum")
+                sums[rows] += part
+        out.copy_(sums)

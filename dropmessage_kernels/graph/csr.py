@@ -1,79 +1,79 @@
-"""Validating and sorting indices: natively on the CPU, in torch on other devices."""
+"""One sort of a graph's edges, and the direction that a kernel reads from it."""
 
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..library import CpuLibrary, cpu_library_for, empty
+from .keeping import Fence
+from .planner import expand_rows, take
+from .work import WorkList, list_work
 
-LIMIT = 2**31 - 1
-"""The most nodes on either side of a graph, and the most edges. Indices are int32."""
+
+class Ids(NamedTuple):
+    """One id for each slot, in two int32 halves. Without `high`, `low` is sign-extended."""
+
+    low: Tensor
+    high: Tensor | None
+
+    @staticmethod
+    def of(ids: Tensor) -> "Ids":
+        if ids.dtype == torch.int32:
+            return Ids(ids, None)
+        return Ids(ids.int(), (ids >> 32).int())
 
 
-@dataclass(frozen=True, eq=False)
 class Csr:
-    """Edges sorted by row. A slot is an edge's place here, a position its place for the caller.
+    """Edges sorted by row. A slot is an edge's place here, a position its place for the caller."""
 
-    Rows are targets and `index` holds sources, or the reverse when `transposed`.
-    """
+    def __init__(
+        self,
+        ptr: Tensor,  # int32 [rows + 1]
+        index: Tensor,  # int32 [slots]
+        position: Tensor,  # int32 [slots], rising within a row
+        edge_ids: Ids,
+        nodes: int,  # every index is below this
+        longest: int,  # no row has more edges
+        has_gaps: bool,  # slots from ptr[rows] on may hold self-loops that new ones replaced
+        fence: Fence,
+    ) -> None:
+        self.ptr, self.index, self.position, self.edge_ids = ptr, index, position, edge_ids
+        self.rows, self.nodes, self.slots = ptr.shape[0] - 1, nodes, index.shape[0]
+        self.longest, self.has_gaps, self.fence = longest, has_gaps, fence
+        self.work_lists: dict[int, WorkList] = {}
+        self._source_ids: dict[bool, Ids] = {}
 
-    ptr: Tensor  # int32 [rows + 1]
-    index: Tensor  # int32 [slots]
-    position: Tensor  # int32 [slots], rising within a row
-    rows: int
-    nodes: int  # every index is below this
-    slots: int
-    transposed: bool
+    def degree(self) -> Tensor:
+        return self.ptr.diff()
 
-    def slot_rows(self) -> Tensor:
-        return expand_rows(self.ptr, self.slots)
+    def measure_longest(self) -> None:
+        """Makes the bound exact where reading is free."""
+        if self.ptr.is_cpu and self.rows:
+            self.longest = int(self.degree().max())
 
+    def work_list(self, hub_edges: int) -> WorkList:
+        if hub_edges in self.work_lists:
+            return self.work_lists[hub_edges]
+        self.measure_longest()
+        arguments = (self.ptr, self.slots, self.longest, hub_edges)
+        return self.fence.keep(self.work_lists, hub_edges, list_work, *arguments)
 
-def expand_rows(ptr: Tensor, slots: int) -> Tensor:
-    """The row of each slot."""
-    return torch.repeat_interleave(ptr.diff(), output_size=slots)
+    def source_ids(self, transposed: bool, table: Tensor | None) -> Ids:
+        """The id of each slot's source. `table` holds the sources' ids, if they have any."""
 
+        def gather() -> Ids:
+            source = expand_rows(self.ptr, self.slots) if transposed else self.index
+            return Ids.of(source if table is None else take(table, source))
 
-def take(values: Tensor, index: Tensor) -> Tensor:
-    """values[index] for vectors."""
-    return torch.index_select(values, 0, index, out=empty(values, index.shape))
-
-
-def _narrow(library: CpuLibrary, values: Tensor, into: Tensor, compare: bool) -> list[int]:
-    result = torch.empty(3, dtype=torch.int64, device="cpu")
-    values = values.contiguous()
-    library.run("dm_cpu_narrow", (values, values.itemsize, values.numel(), into, compare, result))
-    return result.tolist()
-
-
-def narrow(values: Tensor, into: Tensor) -> tuple[int, int]:
-    """Copies a vector of indices into an int32 one, and returns their minimum and maximum."""
-    if values.numel() == 0:
-        return 0, -1
-    if library := cpu_library_for(values):
-        low, high, _ = _narrow(library, values, into, compare=False)
-    else:
-        into.copy_(values)
-        low, high = torch.stack(values.aminmax()).tolist()
-    return low, high
+        return self.fence.keep(self._source_ids, transposed, gather)
 
 
-def same_indices(values: Tensor, narrowed: Tensor) -> bool:
-    """Whether `values` equals a contiguous int32 tensor."""
-    if values.shape != narrowed.shape:
-        return False
-    if library := cpu_library_for(values):
-        return not _narrow(library, values, narrowed, compare=True)[2]
-    return not (values != narrowed).any()
+class Direction:
+    """All that is the same in every launch. Rows are targets, or sources when `transposed`."""
 
-
-def sort_edges(row: Tensor, node: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Sorts validated int32 edges by row, stably. Returns ptr, index and position."""
-    if library := cpu_library_for(row):
-        ptr, index, position = (empty(row, (size,)) for size in (rows + 1, len(row), len(row)))
-        library.run("dm_cpu_sort", (row, node, rows, len(row), ptr, index, position))
-        return ptr, index, position
-    row, order = row.sort(stable=True)
-    starts = torch.arange(rows + 1, dtype=row.dtype, device=row.device)
-    return torch.searchsorted(row, starts, out_int32=True), node[order], order.int()
+    def __init__(self, csr: Csr, transposed: bool, ids: Ids, weight: Tensor | None) -> None:
+        self.csr, self.transposed, self.ids = csr, transposed, ids
+        self.weight = weight  # real [slots]
+        self.sources, self.targets = (csr.rows, csr.nodes) if transposed else (csr.nodes, csr.rows)
+        self.device = csr.ptr.device
+        self.packed: dict[Any, bytes] = {}  # its DmCsr, for each native library

@@ -1,14 +1,15 @@
 """The public, immutable graph."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .cache import own_copy, publish
-from .csr import Csr, expand_rows
+from .cache import copy_edges, remember_address
+from .edges import Edges, RawEdges
+from .form import PLAIN, PREPARED, Form, Loops
 from .inputs import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
@@ -20,12 +21,15 @@ from .inputs import (
     read_adjacency,
     read_size,
 )
+from .keeping import for_keeps
 from .plan import Plan
-from .topology import Topology
+from .planner import expand_rows
+from .sorted_edges import list_arrays
+from .topology import looped_ids, own_copy
+from .transfer import Parcel, move_edges, wrap_edges
+from .work import HUB_EDGES
 
 FORMAT_VERSION = 1
-HUB_EDGES = 256
-"""On a GPU, a row with more edges than this is cut into pieces."""
 
 
 def _check_constants(weight: Tensor | None, edge_index: Tensor) -> None:
@@ -39,9 +43,9 @@ def _check_constants(weight: Tensor | None, edge_index: Tensor) -> None:
             )
 
 
-def _copy_plan(
+def _read_edges(
     graph: Any, size: Size, weight: Tensor | None, edge_id: Tensor | None, source_id: Tensor | None
-) -> Plan:
+) -> Edges:
     edge_index, values, pair = read_adjacency(graph, size)
     _check_constants(weight, edge_index)
     if values is not None:
@@ -51,13 +55,13 @@ def _copy_plan(
     check_ids(edge_id, "edge_id", edge_index.shape[1], edge_index.device)
     if source_id is not None:
         check_tensor(source_id, "source_id", INDEX_DTYPES)
-    topology = Topology.copy_of(edge_index, pair, edge_id, source_id)
-    check_ids(source_id, "source_id", topology.sources, edge_index.device)
-    return Plan(topology, own_copy(weight))
+    edges = copy_edges(RawEdges(edge_index, weight, edge_id, source_id), pair)
+    check_ids(source_id, "source_id", edges.topology.size[0], edge_index.device)
+    return edges
 
 
 class Graph:
-    """Edges that are copied, validated and sorted once, for any number of calls and layers.
+    """Edges that are copied and validated once, and sorted once for each form that layers use.
 
     Args:
         edge_index: `[2, E]`, int32 or int64, sources in row 0, in any order, duplicates kept.
@@ -82,12 +86,11 @@ class Graph:
         edge_id: Tensor | None = None,
         source_id: Tensor | None = None,
     ) -> None:
-        with torch.inference_mode(False):
-            self._adopt(_copy_plan(edge_index, size, edge_weight, edge_id, source_id))
-        self._prepare(transposed=False)
+        self._adopt(for_keeps(_read_edges, edge_index, size, edge_weight, edge_id, source_id))
 
-    def _adopt(self, plan: Plan) -> "Graph":
-        self._plan, self._edges = plan, publish(plan)
+    def _adopt(self, edges: Edges) -> "Graph":
+        self._plan = Plan(edges, PLAIN, *edges.topology.size, edges.edge_index.shape[1])
+        remember_address(edges)
         return self
 
     @classmethod
@@ -108,23 +111,23 @@ class Graph:
         size = read_size(size) or (max(ptr.numel() - 1, 0),) * 2
         check_shape(ptr, "ptr", (size[1] + 1,))
         check_ptr(ptr, "ptr", len(index))
-        with torch.inference_mode(False):
-            edge_index = torch.stack([index, expand_rows(ptr, len(index))])
-            plan = _copy_plan(edge_index, size, edge_weight, edge_id, source_id)
-            plan.topology.adopt_order(ptr.to(torch.int32, copy=True).contiguous())
-            return cls.__new__(cls)._adopt(plan)._prepare(transposed=False)
+        edge_index = torch.stack([index, expand_rows(ptr.contiguous(), len(index))])
+        return cls(edge_index, size, edge_weight=edge_weight, edge_id=edge_id, source_id=source_id)
 
-    def _prepare(self, transposed: bool) -> "Graph":
-        topology = self._plan.topology
-        topology.slot_ids(transposed, per_source=False)
-        self._plan.slot_weight(transposed, torch.float32, mean=False)
-        if self.device.type == "cuda":
-            topology.segments(transposed, HUB_EDGES)
+    def prepare(self, *, self_loops: bool = True) -> "Graph":
+        """Does now the planning that forward and backward would do. Returns the graph.
+
+        Args:
+            self_loops: Also plan the forms of GCN and GAT, which take two more sorts. GCN's is
+                left out if the graph is not square or has a negative weight.
+        """
+        edges, forms = self._plan.edges, PREPARED if self_loops else PREPARED[:2]
+        edges.measure()
+        if self.size[0] != self.size[1] or (edges.weight is not None and edges.signed):
+            forms = forms[:3]
+        if len(edges.prepared) < len(forms):
+            edges.prepared = [for_keeps(list_arrays, edges, form) for form in forms]
         return self
-
-    def prepare(self) -> "Graph":
-        """Builds the transpose now instead of in the first backward pass. Returns the graph."""
-        return self._prepare(transposed=False)._prepare(transposed=True)
 
     def with_self_loops(self) -> "Graph":
         """With exactly one self-loop on each node, as PyG's `add_remaining_self_loops` gives.
@@ -134,32 +137,32 @@ class Graph:
         """
         if self.size[0] != self.size[1]:
             raise ValueError(f"self-loops need a square graph, got size={self.size}")
-        plan = self._plan.in_form("loops:keep:1")
-        looped = plan.topology
-        present = torch.ones(looped.positions, dtype=torch.bool, device=self.device)
-        if looped.absent is not None:
-            present[looped.absent] = False
-        assert looped.edge_id is not None
+        edges, node = self._plan.edges, torch.arange(self.size[0], device=self.device)
+        edges.fence.wait()
+        present = torch.cat([edges.edge_index[0] != edges.edge_index[1], node >= 0])
+        weight = edges.weight
+        if weight is not None:
+            dtype = torch.promote_types(weight.dtype, torch.float32)
+            weight = edges.weight_by_position(Form(loops=Loops.KEEP), dtype)[present]
         return Graph(
-            looped.edge_index[:, present],
+            torch.cat([edges.edge_index, node.expand(2, -1)], dim=1)[:, present],
             self.size,
-            edge_weight=None if plan.weight is None else plan.weight[present],
-            edge_id=looped.edge_id[present],
-            source_id=looped.source_id,
+            edge_weight=weight,
+            edge_id=looped_ids(edges.edge_index, len(node), edges.edge_id, edges.source_id)[
+                present
+            ],
+            source_id=edges.source_id,
         )
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> "Graph":
-        """A graph of the moved tensors, which keeps the sorts that this one has done."""
-        with torch.inference_mode(False):
-            edge_index = move(self._plan.topology.edge_index)
-            weight, edge_id, source_id = (t if t is None else move(t) for t in self._edges[1:4])
-            topology = Topology(edge_index, *self.size, edge_id, source_id)
-            for key, csr in list(self._plan.topology.memo.values.items()):
-                if isinstance(csr, Csr):
-                    topology.memo.values[key] = replace(
-                        csr, ptr=move(csr.ptr), index=move(csr.index), position=move(csr.position)
-                    )
-            return Graph.__new__(Graph)._adopt(Plan(topology, weight))
+        """A graph of the moved tensors, which keeps the planning that this one has done."""
+        edges = for_keeps(move_edges, self._plan.edges, move)
+        if edges.edge_index.is_cuda:  # the CPU has no use for work lists, so they are new here
+            for csr in edges.topology.sorts.values():
+                csr.work_list(HUB_EDGES)
+            forms = PREPARED[: len(edges.prepared)]
+            edges.prepared = [for_keeps(list_arrays, edges, form) for form in forms]
+        return Graph.__new__(Graph)._adopt(edges)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Graph":
         """The graph on another device, without sorting it again."""
@@ -168,8 +171,7 @@ class Graph:
             return self
         # The CPU kernels cannot wait for a copy, and would follow indices that have not arrived.
         non_blocking = non_blocking and device.type != "cpu"
-        moved = self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
-        return moved if non_blocking else moved._prepare(transposed=False)
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Graph":
         """The graph in page-locked memory, for `to(device, non_blocking=True)`."""
@@ -178,25 +180,25 @@ class Graph:
     @property
     def size(self) -> tuple[int, int]:
         """The number of sources and of targets."""
-        return self._edges.sources, self._edges.targets
+        return self._plan.sources, self._plan.targets
 
     @property
     def num_edges(self) -> int:
-        return self._edges.edge_index.shape[1]
+        return self._plan.positions
 
     @property
     def device(self) -> torch.device:
-        return self._edges.edge_index.device
+        return self._plan.edges.edge_index.device
 
     @property
     def edge_index(self) -> Tensor:
         """An int64 copy of the edges, in the caller's order."""
-        return self._edges.edge_index.long()
+        return self._plan.edges.edge_index.long()
 
     @property
     def edge_weight(self) -> Tensor | None:
         """A copy of the constant weights, in the caller's order."""
-        return own_copy(self._edges.weight)
+        return own_copy(self._plan.edges.weight)
 
     def __repr__(self) -> str:
         return (
@@ -205,10 +207,16 @@ class Graph:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        # Copies, because multiprocessing moves what it pickles to new addresses in shared memory.
-        names = ("edge_index", "edge_weight", "edge_id", "source_id")
-        tensors = dict(zip(names, map(own_copy, self._edges[:4]), strict=True))
-        return {"format": FORMAT_VERSION, "size": self.size, **tensors}
+        edges = self._plan.edges
+        edges.fence.wait()
+        return {  # copies, so that no pickler can move our tensors to shared memory
+            "format": FORMAT_VERSION,
+            "size": self.size,
+            "edge_index": own_copy(edges.edge_index),
+            "edge_weight": own_copy(edges.weight),
+            "edge_id": own_copy(edges.edge_id),
+            "source_id": own_copy(edges.source_id),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arguments = dict(state)
@@ -223,4 +231,10 @@ class Graph:
         return self
 
 
+def _receive(parcel: Parcel) -> Graph:
+    return Graph.__new__(Graph)._adopt(parcel.open())
+
+
+# Between processes, as from a loader's worker, a graph takes its planning along.
+ForkingPickler.register(Graph, lambda graph: (_receive, (wrap_edges(graph._plan.edges),)))
 torch.serialization.add_safe_globals([Graph])

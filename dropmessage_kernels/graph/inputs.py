@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .csr import expand_rows
+from .planner import expand_rows
 from .topology import check_count
 
-Size = int | tuple[int, int] | None
+Pair = tuple[int, int]
+Size = int | Pair | None
 INDEX_DTYPES = (torch.int32, torch.int64)
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -83,8 +84,13 @@ def is_torch_sparse(graph: object) -> bool:
     return isinstance(graph, Tensor) and graph.layout != torch.strided
 
 
+def is_sparse_class(graph: object) -> bool:
+    """torch_sparse's SparseTensor, which is no tensor."""
+    return not isinstance(graph, Tensor) and hasattr(graph, "storage")
+
+
 def is_sparse(graph: Any) -> bool:
-    return is_torch_sparse(graph) or (not isinstance(graph, Tensor) and hasattr(graph, "storage"))
+    return graph.layout != torch.strided if isinstance(graph, Tensor) else is_sparse_class(graph)
 
 
 def check_ptr(ptr: Tensor, name: str, edges: int) -> None:
@@ -110,12 +116,13 @@ def _sparse_edges(major: Tensor, minor: Tensor, compressed: bool, by_target: boo
     with torch.inference_mode(False):
         if compressed:
             check_ptr(major, "the sparse matrix's compressed indices", len(minor))
-        ends = [minor, expand_rows(major, len(minor)) if compressed else major]
+        ends = [minor, expand_rows(major.contiguous(), len(minor)) if compressed else major]
         edge_index = torch.stack(ends if by_target else ends[::-1])
         _expanded[storage] = (major.clone(), edge_index, (compressed, by_target))
     return edge_index
 
 
+@torch._disable_dynamo
 def _read_sparse(adj_t: Any) -> Adjacency:
     if not isinstance(adj_t, Tensor):  # torch_sparse.SparseTensor
         ptr, index, values = adj_t.csr()
@@ -136,20 +143,43 @@ def _read_sparse(adj_t: Any) -> Adjacency:
         raise TypeError(f"a sparse graph must be COO, CSR or CSC, got layout {adj_t.layout}")
     uncoalesced = adj_t.layout == torch.sparse_coo and not adj_t.is_coalesced()
     values = adj_t._values() if uncoalesced else adj_t.values()
+    # No longer a view of the matrix, which the compiler could not take as an input.
+    values = values.clone() if values.requires_grad else values.detach()
     return Adjacency(edge_index, values, (adj_t.shape[1], adj_t.shape[0]))
 
 
-def read_adjacency(graph: Any, size: Size) -> Adjacency:
-    """Reads an edge_index, a PyG EdgeIndex or a sparse adj_t."""
+def _size_of_edge_index(graph: Any, size: Size, default: Pair | None) -> Pair | None:
+    """An EdgeIndex infers a size from its largest index when it fills its caches, and isolated
+    nodes may come after that. So a side counts as a lower bound where the caller knows more."""
+    own = graph.sparse_size()
+    if size is not None or own == (None, None):
+        return None
+    if default is None:
+        return None if None in own else own
+    inferred = own[0] is not None and own[0] < default[0]
+    return default[0] if inferred or own[0] is None else own[0], (
+        default[1] if own[1] is None or (inferred and own[1] < default[1]) else own[1]
+    )
+
+
+def is_edge_index(graph: object) -> bool:
+    return _is_instance(graph, "torch_geometric", "EdgeIndex")
+
+
+def read_adjacency(graph: Any, size: Size, default: Pair | None = None) -> Adjacency:
+    """Reads an edge_index, a PyG EdgeIndex or a sparse adj_t. `default` is the size that the
+    features suggest."""
     values, own = None, None
-    if is_sparse(graph):
+    if type(graph) is Tensor and graph.layout == torch.strided:
+        pass
+    elif is_sparse(graph):
         graph, values, own = _read_sparse(graph)
-    elif _is_instance(graph, "torch_geometric", "EdgeIndex"):
-        sources, targets = graph.sparse_size()
-        own = None if sources is None or targets is None else (sources, targets)
-        graph = graph.as_tensor()
+    elif is_edge_index(graph):
+        graph, own = graph.as_tensor(), _size_of_edge_index(graph, size, default)
     check_tensor(graph, "edge_index", INDEX_DTYPES)
     if graph.dim() != 2 or graph.shape[0] != 2:
         raise ValueError(f"edge_index must have shape [2, E], got {list(graph.shape)}")
     check_count(graph.shape[1], "edges")
-    return Adjacency(graph, values, read_size(size, read_size(own)))
+    return Adjacency(
+        graph, values, own and read_size(own) if size is None else read_size(size, own)
+    )

@@ -1,6 +1,7 @@
 """PyG's layers with DropMessage fused in, and `convert`, which swaps them into a model."""
 
-from .conversion import convert
+from .conversion import convert, revert
+from .explanation import explain
 from .gat import GATConv, InputGATConv
 from .gcn import APPNP, DAGNN, GCN2Conv, GCNConv
 from .neighbours import GINConv, GraphConv, SAGEConv
@@ -16,4 +17,6 @@ __all__ = [
     "InputGATConv",
     "SAGEConv",
     "convert",
+    "explain",
+    "revert",
 ]

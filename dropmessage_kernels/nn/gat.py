@@ -6,39 +6,32 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
-from torch_geometric.utils import add_self_loops, to_torch_sparse_tensor
+from torch_geometric.utils import scatter, to_torch_sparse_tensor
 
-from ..backends.interface import real_dtype
+from ..backends.interface import Call
 from ..distributed import seed_for
+from ..eager import is_eager
+from ..graph.form import Form, Loops
 from ..graph.inputs import check_shape, is_sparse, read_adjacency
+from ..graph.plan import Plan
 from ..mask import Seed
 from ..ops.arguments import check_features
 from ..ops.attention import attend
-from ..ops.registry import Call
 from .dropping import Dropping
-from .fused import TwoOrders
-from .route import Route, list_edges, read_given, sent
-
-_LOOPS = "loops:set:1"
+from .fused import Fused, Hop, check_linear, promoted
+from .layer_graph import EdgeList, list_edges, read_layer_graph
 
 
-def _attend(route: Route, x: Tensor, src: Tensor, dst: Tensor | None, slope: float) -> Tensor:
-    check_features(x)
-    shape = (route.call.edges.targets, x.shape[1])
-    dst = src.new_zeros(shape) if dst is None else dst
-    check_shape(dst, "the targets' scores", shape)
-    return attend(route.call, route.gather(x), route.gather(src), dst, slope)
+def _looped(plan: Plan, add_self_loops: bool) -> Plan:
+    return plan.in_form(Form(plan.form.flipped, False, Loops.SET)) if add_self_loops else plan
 
 
-class _Attention:
-    """Goes through PyG's `forward` in place of `edge_index`, and brings back the weights."""
-
-    def __init__(self, route: Route, x: Any, one_pass: bool) -> None:
-        self.route, self.x, self.one_pass = route, x, one_pass
-        self.weights: tuple[Tensor, Tensor] | None = None  # edge_index and alpha
+def _attend(layer: Dropping, hop: Hop, x: Tensor, src: Tensor, dst: Tensor) -> Tensor:
+    layer._note_fused(hop.call.plan.positions, x)
+    return attend(hop.call, hop.sources(x), hop.sources(src), dst, layer.negative_slope)  # type: ignore[arg-type]
 
 
-class GATConv(TwoOrders, pyg.GATConv):
+class GATConv(Fused, pyg.GATConv):
     """PyG's `GATConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
 
     Scores, softmax, mask and sum take one pass. With attention dropout, edge features or
@@ -49,6 +42,14 @@ class GATConv(TwoOrders, pyg.GATConv):
             afterwards. The parameters, and the result without dropping, stay the same.
     """
 
+    _weight_name = "alpha"
+
+    def __init__(self, *args: Any, aggregate_first: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if aggregate_first:
+            check_linear(self)
+        self.aggregate_first = aggregate_first
+
     def forward(
         self,
         x: Any,
@@ -58,75 +59,112 @@ class GATConv(TwoOrders, pyg.GATConv):
         return_attention_weights: bool | None = None,
         seed: Seed = None,
     ) -> Any:
-        given = read_given(edge_index, x, None, size, self.flow, 0, weighted=False)
-        if edge_attr is None and self.lin_edge is not None and is_sparse(edge_index):
+        self._refuse_tracing()
+        inputs, own = (x, x) if isinstance(x, Tensor) else x
+        if inputs.dim() != 2:
+            raise ValueError(f"GATConv takes x of shape [N, F], got {list(inputs.shape)}")
+        graph = read_layer_graph(
+            edge_index, x, None, size, self.flow != "source_to_target", 0, False
+        )
+        plan = _looped(graph.plan, self.add_self_loops)
+        hop = self._hop_along(graph, plan, None, self._reduction(inputs, graph), seed)
+        if self.lin_edge is None:
+            edge_attr = None
+        elif edge_attr is None and is_sparse(edge_index):
             values = read_adjacency(edge_index, None).values  # PyG takes rows as edge features
             edge_attr = values if values is not None and values.dim() > 1 else None
-        edge_attr = None if self.lin_edge is None else edge_attr
-        edges = given.edges.then(_LOOPS) if self.add_self_loops else given.edges
-        route = self._route(given, edges, None, self._can_fuse(x, given), seed)
-        one_pass = (
-            route.fused
-            and self._reduction() == "sum"
-            and edge_attr is None
-            and not return_attention_weights
-            and not (self.training and self.dropout > 0)
-        )
-        attention = _Attention(route, x, one_pass)
-        out = super().forward(x, attention, edge_attr)
+
+        sent, score_src, score_dst = self._score(inputs, own, plan.targets)
+        late = self.aggregate_first and hop.call.mask.seed is not None
+        if late:
+            sent = inputs.to(sent.dtype)[:, None].expand(-1, self.heads, -1)
+        listed = alpha = None
+        needs_weights = return_attention_weights or (self.training and self.dropout > 0)
+        if hop.reduce == "sum" and edge_attr is None and not needs_weights:
+            out = _attend(self, hop, sent, score_src, score_dst)
+        else:
+            # Leaving out the replaced self-loops is a read, and a shape that no tracer knows.
+            compact = return_attention_weights or hop.reduce is None or (sent.is_cpu and is_eager())
+            listed = list_edges(plan, bool(compact))
+            alpha = self._weigh_edges(hop, listed, score_src, score_dst, edge_attr)
+            weight = alpha
+            if listed.position is not None:
+                weight = alpha.new_zeros(plan.positions, self.heads)
+                weight = weight.index_copy(0, listed.position, alpha)
+            out = self._send(hop.weighted(weight), (promoted(sent, alpha.dtype), None))
+
+        out = self._combine(out, own, late)
         if not return_attention_weights:
             return out
-        assert attention.weights is not None
-        if given.kind == "edges":
-            return out, attention.weights
-        (source, target), alpha = attention.weights
-        shape = (edges.targets, edges.sources)
-        if given.kind == "torch_sparse":
-            return out, SparseTensor(row=target, col=source, value=alpha, sparse_sizes=shape)
-        indices = torch.stack([target, source])
-        adj_t = to_torch_sparse_tensor(indices, alpha, shape, layout=edge_index.layout)
-        return out, (adj_t, adj_t.values())
+        assert listed is not None
+        return out, _as_given(graph.kind, edge_index, plan, listed.edge_index, alpha)
 
-    def edge_updater(self, edge_index: Any, size: Any = None, **kwargs: Any) -> Any:
-        """The scores of both ends for the one-pass kernel, or else `[positions, H]` weights."""
-        if not isinstance(edge_index, _Attention):
-            return pyg.MessagePassing.edge_updater(self, edge_index, size, **kwargs)
-        attention, (src, dst), edge_attr = edge_index, kwargs["alpha"], kwargs["edge_attr"]
-        if attention.one_pass:
-            return src, dst
+    def _score(self, inputs: Tensor, own: Tensor | None, targets: int) -> tuple[Tensor, ...]:
+        """The sources' features `[N, H, C]`, and both ends' scores `[N, H]`."""
+        lin, shape = self.lin, (-1, self.heads, self.out_channels)
+        att_src, att_dst = self.att_src, self.att_dst
+        sent = promoted((lin or self.lin_src)(inputs).view(shape), att_src.dtype)
+        score_src = (sent * att_src).sum(dim=-1)
+        if own is None:
+            return sent, score_src, score_src.new_zeros(targets, self.heads)
+        shared = own is inputs and lin is not None
+        received = sent if shared else (lin or self.lin_dst)(own).view(shape)
+        return sent, score_src, (received * att_dst).sum(dim=-1)
 
-        edges = attention.route.call.edges
-        listed, _, position = list_edges(edges)
-        if edge_attr is not None and position is not None:
-            loops = edges.positions - edges.edge_index.shape[1]
-            others = position.shape[0] - loops
-            _, edge_attr = add_self_loops(
-                listed[:, :others], edge_attr[position[:others]], self.fill_value, loops
-            )
-        dst = src.new_zeros(edges.targets, self.heads) if dst is None else dst
-        scores = self._by_row((attention.route.gather(src), dst))
-        alpha = pyg.MessagePassing.edge_updater(self, listed, alpha=scores, edge_attr=edge_attr)
-        attention.weights = (listed, alpha)
-        if position is None:
-            return alpha
-        return alpha.new_zeros(edges.positions, self.heads).index_copy(0, position, alpha)
+    def _weigh_edges(
+        self, hop: Hop, listed: EdgeList, src: Tensor, dst: Tensor, edge_attr: Tensor | None
+    ) -> Tensor:
+        """PyG's `[E, H]` attention weights of the listed edges."""
+        plan, src = hop.call.plan, hop.sources(src)
+        if edge_attr is not None and plan.form.loops:
+            edge_attr = _with_loop_features(plan, edge_attr, self.fill_value)
+            edge_attr = edge_attr if listed.position is None else edge_attr[listed.position]
+        if hop.reduce is None:
+            scores = self._by_row((src, dst))
+            return self.edge_updater(listed.edge_index, alpha=scores, edge_attr=edge_attr)
+        source, target = listed.edge_index.flip(0) if plan.form.flipped else listed.edge_index
+        group = target
+        if plan.form.loops and listed.position is None:  # replaced loops get a softmax of their own
+            old = torch.arange(plan.positions, device=dst.device) < plan.edges.edge_index.shape[1]
+            group = target.masked_fill(old & (source == target), plan.targets)
+        ends = src.index_select(0, source), dst.index_select(0, target)
+        return self.edge_update(*ends, edge_attr, group, None, plan.targets + 1)
 
-    def propagate(self, edge_index: Any, size: Any = None, **kwargs: Any) -> Tensor:
-        if not isinstance(edge_index, _Attention):
-            return super().propagate(edge_index, size, **kwargs)
-        attention, x, alpha = edge_index, kwargs["x"], kwargs["alpha"]
-        route = attention.route
-        late = self.aggregate_first and route.call.mask.seed is not None
+    def _combine(self, heads: Tensor, own: Tensor | None, late: bool) -> Tensor:
         if late:
-            x = (sent(attention.x).to(x[0].dtype)[:, None].expand(-1, self.heads, -1), None)
-        if attention.one_pass:
-            out = _attend(route, x[0], alpha[0], alpha[1], self.negative_slope)
-        else:
-            out = self._send(route.weighted(alpha.to(real_dtype(x[0].dtype))), x, "alpha")
-        if not late:
-            return out
-        weight = (self.lin or self.lin_src).weight.view(self.heads, self.out_channels, -1)
-        return torch.einsum("nhf,hcf->nhc", out, weight).contiguous()
+            weight = (self.lin or self.lin_src).weight.view(self.heads, self.out_channels, -1)
+            heads = promoted(torch.einsum("nhf,hcf->nhc", heads, weight), heads.dtype)
+        out = heads.flatten(1) if self.concat else heads.mean(dim=1)
+        res, bias = self.res, self.bias
+        if res is not None and own is not None:
+            out = out + res(own)
+        elif bias is None and self.concat and out.requires_grad:
+            return out.clone()  # backward needs the kernel's output, and the caller may change ours
+        return out if bias is None else out + bias
+
+
+def _with_loop_features(plan: Plan, edge_attr: Tensor, fill: Any) -> Tensor:
+    """Appends the new self-loops' features: a value, or a reduction of each node's other edges."""
+    first, second = plan.edges.edge_index.long()
+    loops = plan.positions - first.shape[0]
+    if isinstance(fill, str):
+        node = second.masked_fill((first == second) | (second >= loops), loops)
+        new = scatter(edge_attr, node, 0, loops + 1, fill)[:loops]
+    else:
+        new = torch.as_tensor(1.0 if fill is None else fill, dtype=edge_attr.dtype)
+        new = new.to(edge_attr.device).expand(loops, *edge_attr.shape[1:])
+    return torch.cat([edge_attr, new])
+
+
+def _as_given(kind: str, graph: Any, plan: Plan, edge_index: Tensor, alpha: Any) -> Any:
+    """The attention weights, in the form that PyG returns for that kind of graph."""
+    if kind == "edges":
+        return edge_index, alpha
+    (source, target), shape = edge_index, (plan.targets, plan.sources)
+    if kind == "torch_sparse":
+        return SparseTensor(row=target, col=source, value=alpha, sparse_sizes=shape)
+    adj_t = to_torch_sparse_tensor(torch.stack([target, source]), alpha, shape, layout=graph.layout)
+    return adj_t, adj_t.values()
 
 
 class InputGATConv(Dropping):
@@ -165,20 +203,19 @@ class InputGATConv(Dropping):
     def forward(self, x: Tensor, edge_index: Any, seed: Seed = None) -> Tensor:
         check_features(x)
         check_shape(x, "x", (x.shape[0], self.in_channels))
-        given = read_given(edge_index, x, None, None, "source_to_target", 0, weighted=False)
-        edges = given.edges.then(_LOOPS) if self.add_self_loops else given.edges
-        if given.shard is not None:
-            seed = seed_for(given.shard, seed, self._rate, self.training)
-        mask = self._draw_mask(seed, edges.sources, x.device)
-        route, score = (
-            Route(Call(edges, mask, self.backend), None, True, given.shard),
-            x @ self.att.t(),
-        )
+        self._refuse_tracing()
+        graph = read_layer_graph(edge_index, x, None, None, False, 0, weighted=False)
+        plan, score = _looped(graph.plan, self.add_self_loops), x @ self.att.t()
+        check_shape(score, "the targets' scores", (plan.targets, self.heads))
+        if graph.shard is not None:
+            seed = seed_for(graph.shard, seed, self._rate, self.training)
+        mask = self._draw_mask(seed, plan.sources, x.device)
+        hop = Hop(Call(plan, mask, self.backend), None, "sum", graph.shard)
         if mask.seed is not None or self.in_channels <= self.out_channels:
             inputs = x[:, None].expand(-1, self.heads, -1)
-            return self.lin(_attend(route, inputs, score, score, self.negative_slope).flatten(1))
+            return self.lin(_attend(self, hop, inputs, score, score).flatten(1))
         # Without a mask the linear map can come first, and the messages are narrower.
         weight = self.lin.weight.view(self.out_channels, self.heads, self.in_channels)
         mapped = torch.einsum("nf,chf->nhc", x, weight)
-        out = _attend(route, mapped, score, score, self.negative_slope).sum(dim=1)
+        out = _attend(self, hop, mapped, score, score).sum(dim=1)
         return out if self.lin.bias is None else out + self.lin.bias

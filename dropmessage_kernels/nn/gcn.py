@@ -9,66 +9,81 @@ from torch import Tensor
 from torch_geometric.typing import OptTensor
 
 from ..backends.interface import real_dtype
-from ..graph.cache import Edges, own_copy
+from ..eager import is_eager
+from ..graph.inputs import is_sparse_class
 from ..mask import Seed
-from ..ops.arguments import check_features
-from ..ops.primitives import gather_reduce
-from ..ops.registry import refuse_forward_ad
-from .fused import Fused, TwoOrders
-from .route import Given, Route, normalise, read_given, weights_as_tensor
+from ..ops.linear import gather_reduce
+from .fused import Fused, Hop, check_linear, promoted
+from .layer_graph import LayerGraph, list_edges, read_layer_graph
+from .normalisation import FirstGraph, migrate_first_graph, normalise
 
 
-class _Normalised(Fused):
-    _first_graph: tuple[Any, ...] | None = None  # with cached=True: Edges' fields, weight and kind
+class Normalising(Fused):
+    """With `cached=True`, it keeps its first graph in PyG's attributes, so that clearing those
+    clears it, and a cache that PyG has filled is used."""
+
+    _cached_edge_index: Any = None
+    _cached_adj_t: Any = None
+    improved = False
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self._first_graph = None
+        self._cached_edge_index = self._cached_adj_t = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        if self._first_graph is not None:  # copies, which do not drag their plan along
-            copies = (own_copy(v) if isinstance(v, Tensor) else v for v in self._first_graph)
-            state["_first_graph"] = tuple(copies)
-        return state
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        first = state.pop("_first_graph", None)
+        super().__setstate__(state)
+        if first is not None:
+            cache = "_cached_adj_t" if first[-1] == "torch_sparse" else "_cached_edge_index"
+            setattr(self, cache, migrate_first_graph(first, self._fill()))
 
-    def _read(self, x: Tensor, graph: Any, weight: Tensor | None) -> Given:
+    def _fill(self) -> float | None:
+        return (2.0 if self.improved else 1.0) if self.add_self_loops else None
+
+    def _read_cached(self, x: Tensor, graph: Any, weight: Tensor | None) -> tuple[LayerGraph, bool]:
+        """The graph to use, and whether PyG has normalised it already."""
+        name = "_cached_adj_t" if is_sparse_class(graph) else "_cached_edge_index"
+        cache, flipped = getattr(self, name), self.flow == "target_to_source"
+        if isinstance(cache, FirstGraph):
+            return cache.read(x, self.node_dim), False
+        if cache is not None:
+            graph, weight = cache if isinstance(cache, (tuple, list)) else (cache, None)
+        read = read_layer_graph(graph, x, weight, None, flipped, self.node_dim)
+        if cache is None and self.cached and read.shard is None:
+            setattr(self, name, FirstGraph(read, self._fill(), read.weight_dtype or x.dtype))
+        return read, cache is not None
+
+    def _normalised_hop(
+        self, x: Tensor, graph: Any, weight: Tensor | None, seed: Seed, as_tensor: bool = False
+    ) -> tuple[Hop, torch.dtype | None]:
+        """Also the dtype of PyG's weights, to which the messages are promoted."""
+        self._refuse_tracing()
         if isinstance(x, (tuple, list)):
             raise ValueError(
                 f"{type(self).__name__} does not support bipartite input, but x is a pair; "
                 "use SAGEConv or GraphConv"
             )
-        if self._first_graph is None or not self.normalize:
-            given = read_given(graph, x, weight, None, self.flow, self.node_dim)
-            if self.cached and self.normalize and given.shard is None:
-                self._first_graph = (*given.edges, given.weight, given.kind)
-            return given
-        edges = Edges(*self._first_graph[:-2])
-        if (edges.sources, edges.edge_index.device) != (x.size(self.node_dim), x.device):
-            raise ValueError(
-                f"x has {x.size(self.node_dim)} rows on {x.device}, but cached=True keeps the "
-                f"first graph, with {edges.sources} nodes on {edges.edge_index.device}"
-            )
-        return Given(edges, *self._first_graph[-2:])
-
-    def _normalised_route(
-        self, x: Tensor, graph: Any, weight: Tensor | None, seed: Seed, as_tensor: bool = False
-    ) -> Route:
-        given = self._read(x, graph, weight)
-        fused, dtype = self._can_fuse(x, given), real_dtype(x.dtype)
-        as_tensor = as_tensor or not fused
-        if self.normalize:
-            fill = 2.0 if getattr(self, "improved", False) else 1.0
-            loops = fill if self.add_self_loops else None
-            edges, weight = normalise(given, loops, dtype, self.backend, as_tensor=as_tensor)
-        elif as_tensor or given.weight is not None:
-            edges, weight = weights_as_tensor(given, dtype)
+        raw = self.normalize
+        if raw and (self.cached or self._cached_edge_index is not None):
+            read, normalised = self._read_cached(x, graph, weight)
+            raw = not normalised
         else:
-            edges, weight = given.edges, None
-        return self._route(given, edges, weight, fused, seed)
+            flipped = self.flow == "target_to_source"
+            read = read_layer_graph(graph, x, weight, None, flipped, self.node_dim)
+        reduce, dtype = self._reduction(x, read), read.weight_dtype
+        as_tensor = as_tensor or reduce is None
+        if raw:
+            plan, weight = normalise(read, self._fill(), x, self.backend, as_tensor)
+            dtype = dtype or (x.dtype if read.kind == "edges" else None)
+        elif as_tensor or read.weight is not None:
+            plan, weight = read.weights_as_tensor(real_dtype(x.dtype))[:2]
+        else:
+            plan, weight = read.plan, None
+        return self._hop_along(read, plan, weight, reduce, seed), dtype
 
 
-class GCNConv(_Normalised, TwoOrders, pyg.GCNConv):
+class GCNConv(Normalising, pyg.GCNConv):
     """PyG's `GCNConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
 
     Args:
@@ -81,23 +96,31 @@ class GCNConv(_Normalised, TwoOrders, pyg.GCNConv):
         torch.Size([3, 4])
     """
 
+    def __init__(self, *args: Any, aggregate_first: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if aggregate_first:
+            check_linear(self)
+        self.aggregate_first = aggregate_first
+
     def forward(
         self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None, seed: Seed = None
     ) -> Tensor:
-        route = self._normalised_route(x, edge_index, edge_weight, seed)
+        hop, dtype = self._normalised_hop(x, edge_index, edge_weight, seed)
         # Without a mask both orders give the same result, and the narrower messages are faster.
-        same = route.fused and route.call.mask.seed is None
-        if not self.aggregate_first or (same and x.shape[-1] > self.out_channels):
-            return super().forward(x, route)
-        out = self.lin(self._send(route, x))
-        return out if self.bias is None else out + self.bias
+        same = hop.reduce is not None and hop.call.mask.seed is None
+        if self.aggregate_first and not (same and x.shape[-1] > self.out_channels):
+            out = promoted(self.lin(self._send(hop, x)), dtype)
+        else:
+            out = self._send(hop, promoted(self.lin(x), dtype))
+        bias = self.bias
+        return out if bias is None else out + bias
 
     def _hop(self, x: Tensor, graph: Any, weight: Tensor | None, seed: Seed) -> Tensor:
         """The layer without its linear map and its bias."""
-        return self._send(self._normalised_route(x, graph, weight, seed), x)
+        return self._send(self._normalised_hop(x, graph, weight, seed)[0], x)
 
 
-class GCN2Conv(_Normalised, pyg.GCN2Conv):
+class GCN2Conv(Normalising, pyg.GCN2Conv):
     """PyG's `GCN2Conv`, with the keywords `message_dropout`, `drop_mode` and `backend`."""
 
     def forward(
@@ -108,10 +131,19 @@ class GCN2Conv(_Normalised, pyg.GCN2Conv):
         edge_weight: Tensor | None = None,
         seed: Seed = None,
     ) -> Tensor:
-        return super().forward(x, x_0, self._normalised_route(x, edge_index, edge_weight, seed))
+        hop, dtype = self._normalised_hop(x, edge_index, edge_weight, seed)
+        sent = (1 - self.alpha) * self._send(hop, promoted(x, dtype))
+        start = self.alpha * x_0[: sent.shape[0]]
+        if self.weight2 is None:
+            return self._mix((sent + start).to(sent.dtype), self.weight1)
+        return self._mix(sent, self.weight1) + self._mix(start, self.weight2)
+
+    def _mix(self, x: Tensor, weight: Tensor) -> Tensor:
+        """The identity mapping: (1 - beta) * x + beta * x @ weight."""
+        return torch.addmm(x, x, weight, beta=1 - self.beta, alpha=self.beta)
 
 
-class APPNP(_Normalised, pyg.APPNP):
+class APPNP(Normalising, pyg.APPNP):
     """PyG's `APPNP`, with the keywords `message_dropout`, `drop_mode` and `backend`.
 
     Hop k uses `step=k`. With constant weights, nothing is saved for backward, whatever K is.
@@ -121,33 +153,38 @@ class APPNP(_Normalised, pyg.APPNP):
         self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None, seed: Seed = None
     ) -> Tensor:
         drops_weights = self.training and self.dropout > 0
-        route, start = self._normalised_route(x, edge_index, edge_weight, seed, drops_weights), x
+        hop, dtype = self._normalised_hop(x, edge_index, edge_weight, seed, drops_weights)
+        start = x = promoted(x, dtype) if self.K else x
         for step in range(self.K):
             if drops_weights:  # as in PyG, each hop drops from what the last one left
-                if route.weight is None:
-                    raise ValueError("dropout acts on edge weights; pass some, or normalize=True")
-                route = route.weighted(F.dropout(route.weight, self.dropout))
-            x = self._hop(route.at_step(step), x, start)
+                hop = hop.weighted(self._drop_weights(hop))
+            x = self._teleport(hop.at_step(step), x, start)
         return x
 
-    def _hop(self, route: Route, x: Tensor, start: Tensor) -> Tensor:
-        edges = route.call.edges
-        linear = route.fused and self._reduction() in ("sum", "mean")
-        if not linear or isinstance(self.alpha, Tensor) or start.shape[0] != edges.targets:
-            return self._send(route, x) * (1 - self.alpha) + self.alpha * start
-        check_features(x)
-        refuse_forward_ad(x)
-        gains: dict[str, Any] = {
-            "gain": 1.0 - float(self.alpha),
-            "residual_gain": float(self.alpha),
-        }
-        mean = self._reduction() == "mean"
+    def _drop_weights(self, hop: Hop) -> Tensor:
+        if hop.weight is None:
+            raise ValueError("dropout acts on edge weights; pass some, or normalize=True")
+        # PyG's draws skip the self-loops that new ones replaced. Finding those is free on the CPU.
+        position = list_edges(hop.call.plan, hop.weight.is_cpu and is_eager()).position
+        if position is None:
+            return F.dropout(hop.weight, self.dropout)
+        return hop.weight.index_copy(0, position, F.dropout(hop.weight[position], self.dropout))
+
+    def _teleport(self, hop: Hop, x: Tensor, start: Tensor) -> Tensor:
+        """One hop, mixed with the input. The kernel does the mixing where it can."""
+        plan, alpha = hop.call.plan, self.alpha
+        linear = hop.reduce in ("sum", "mean")
+        if not linear or isinstance(alpha, Tensor) or start.shape[0] != plan.targets:
+            return self._send(hop, x) * (1 - alpha) + alpha * start
+        self._note_fused(plan.positions, x)
+        weight = None if hop.weight is None else hop.weight.to(real_dtype(x.dtype))
+        gains: dict[str, Any] = {"gain": 1.0 - float(alpha), "residual_gain": float(alpha)}
         return gather_reduce(
-            route.call, route.gather(x), route.weight, None, start, mean=mean, **gains
+            hop.call, hop.sources(x), weight, None, start, mean=hop.reduce == "mean", **gains
         )
 
 
-class DAGNN(_Normalised):
+class DAGNN(Normalising):
     """The propagation of Liu, Gao and Ji, "Towards Deeper Graph Neural Networks" (2020).
 
     Sends `x` over K hops of the normalised graph, and sums all K + 1 states, each weighted by a
@@ -179,10 +216,10 @@ class DAGNN(_Normalised):
     def forward(
         self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None, seed: Seed = None
     ) -> Tensor:
-        route = self._normalised_route(x, edge_index, edge_weight, seed)
+        hop, _ = self._normalised_hop(x, edge_index, edge_weight, seed)
         out = self.gate(x).sigmoid() * x
         for step in range(self.K):
-            x = self._send(route.at_step(step), x)
+            x = self._send(hop.at_step(step), x)
             out = out + self.gate(x).sigmoid() * x
         return out
 

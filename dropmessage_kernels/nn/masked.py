@@ -1,88 +1,40 @@
-"""PyG's own path, with the mask on the result of a layer's `message`.
+"""The base of every converted MessagePassing layer: it picks the road for each `propagate`.
 
-Hooks would not do: PyG skips them when compiling. So `propagate` leaves the mask in a thread-local
-place, and a wrapper around `message` takes it from there.
+- Its own `message` on lazy values, wherever that can run: see propagation.py.
+- PyG's `propagate` with the mask on the result of `message`, for hooks, explanations and layers
+  that replace a part of PyG's machinery.
+- PyG's `propagate` with our kernel inside `message_and_aggregate`, for a sparse matrix.
 """
 
 import functools
-import threading
-import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import inspect
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
-from ..graph.inputs import is_sparse, read_adjacency
-from ..mask import PER_SOURCE_MODES, Mask
-from ..ops.scatter import mask_rows, row_thresholds
-from .dropping import Dropping
+from ..eager import is_transformed
+from ..graph.inputs import is_sparse, is_sparse_class, read_adjacency
+from ..mask import Mask
+from .context import KnownEdges, Rows, Sending, context
+from .dropping import Dropping, warn
+from .entry import wrap_forward
+from .products import with_fused_products
+from .propagation import REDUCTIONS, Arguments, propagate, update_edges
+from .rows import mask_messages, needs_sources, taking_rows
+
+_MACHINERY = ("propagate", "edge_updater", "_collect", "_lift", "_index_select")
+_STAGES = ("message", "aggregate", "update")
 
 
-class Rows(NamedTuple):
-    """What the mask needs to know about the rows of one message matrix."""
-
-    mask: Mask
-    source: Tensor | None  # needed for per-node rates and per-source modes
-    source_id: Tensor | None = None  # [sources]
-    edge_id: Tensor | None = None
-    weight: Tensor | None = None  # a factor that `message` does not apply itself
+def is_generated(method: Any) -> bool:
+    """Whether PyG has written this `propagate` or `edge_updater` for one class."""
+    return method.__module__.endswith(f"_{method.__name__}")
 
 
-class _Pending(threading.local):
-    def __init__(self) -> None:
-        self.rows: Rows | None = None
-
-
-_pending = _Pending()
-
-
-@torch.compiler.assume_constant_result
-def warn(text: str) -> None:
-    """Under the compiler, this warns while tracing and does not break the graph."""
-    warnings.warn(text, RuntimeWarning, stacklevel=2)
-
-
-def _mask_messages(layer: "Masked", messages: Tensor, rows: Rows) -> Tensor:
-    if not isinstance(messages, Tensor) or not messages.is_floating_point():
-        raise TypeError(
-            f"{type(layer).__name__}.message must return one floating-point tensor to be masked, "
-            f"got {getattr(messages, 'dtype', type(messages).__name__)}"
-        )
-    by_edge = messages.movedim(layer.node_dim, 0)
-    out, mask = by_edge.unsqueeze(-1).flatten(1), rows.mask
-    if rows.source is not None and rows.source.shape[0] != out.shape[0]:
-        raise ValueError(
-            f"{type(layer).__name__}.message returned {out.shape[0]} rows "
-            f"for {rows.source.shape[0]} edges"
-        )
-    if rows.weight is not None:
-        out = out * rows.weight[:, None]
-    if mask.thresholds is not None and mask.thresholds.dim():
-        mask = Mask(mask.seed, 0, row_thresholds(mask.thresholds, rows.source), *mask[3:])
-    if mask.seed is not None and mask.mode in PER_SOURCE_MODES:
-        ids = rows.source if rows.source_id is None else rows.source_id[rows.source]
-        out = mask_rows(out, mask, ids, None, layer.backend)
-    elif mask.seed is not None:
-        out = mask_rows(out, mask, None, rows.edge_id, layer.backend)
-    return out.reshape(by_edge.shape).movedim(0, layer.node_dim)
-
-
-def _masking(message: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @functools.wraps(message)
-    def masked_message(self: "Masked", *args: Any, **kwargs: Any) -> Tensor:
-        # Taken away meanwhile, so that a call of super().message is not masked as well.
-        rows, _pending.rows = _pending.rows, None
-        messages = message(self, *args, **kwargs)
-        if rows is None:
-            return messages
-        # With decomposed_layers, each further chunk of columns gets a mask of its own.
-        _pending.rows = Rows(rows.mask.at_step(rows.mask.step + 1), *rows[1:])
-        return _mask_messages(self, messages, rows)
-
-    masked_message.masks = True  # type: ignore[attr-defined]
-    return masked_message
+def _masked_result(layer: "Masked", run: Any, rows: Rows) -> Tensor:
+    return mask_messages(layer, run(), rows)
 
 
 class Masked(Dropping, MessagePassing):
@@ -92,55 +44,139 @@ class Masked(Dropping, MessagePassing):
 
         def __getattr__(self, name: str) -> Any: ...
 
+    _templated = True  # stock PyG would run its generated code for this layer
+    _escapes: dict[str, str] = {}  # noqa: RUF012 (never changed in place) stages that cannot be lazy
+    _own_machinery: str | None = None
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        # Wrapping the default here would hide the `message` of a class further down a later list.
         if not hasattr(cls.message, "masks") and cls.message is not MessagePassing.message:
-            cls.message = _masking(cls.message)
+            cls.message = taking_rows(cls.message, _masked_result)
+        fused = cls.message_and_aggregate
+        if not hasattr(fused, "masks") and fused is not MessagePassing.message_and_aggregate:
+            cls.message_and_aggregate = taking_rows(fused, with_fused_products)
+        for base in cls.__mro__[cls.__mro__.index(Masked) + 1 :]:
+            for name in _MACHINERY[::-1] if issubclass(base, MessagePassing) else ():
+                method = base.__dict__.get(name, getattr(MessagePassing, name))
+                if method is not getattr(MessagePassing, name) and not is_generated(method):
+                    cls._own_machinery = name
         # What PyG puts in the place of `propagate` when `explain` or `decomposed_layers` changes.
         cls._orig_propagate = cls._jinja_propagate = cls.propagate
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         """Keeps PyG from replacing `propagate` with one that it generates for TorchScript."""
 
-    @property
-    def fuse(self) -> bool:
-        """Whether PyG may skip `message` for `message_and_aggregate`."""
-        return _pending.rows is None and self.__dict__["fuse"]
+    def why_unfused(self) -> str | None:
+        """What makes this layer build its message matrix, whatever its input."""
+        return self._why_pygs_road() or self._why_not_aggregated()
 
-    @fuse.setter
-    def fuse(self, fuse: bool) -> None:
-        self.__dict__["fuse"] = fuse
+    def _why_pygs_road(self) -> str | None:
+        if self._explain:
+            return "explain is on"
+        if self._own_machinery is not None:
+            return f"it overrides {self._own_machinery}"
+        if self._decomposed_layers > 1:
+            return "decomposed_layers is set"
+        if (
+            self._propagate_forward_pre_hooks
+            or self._propagate_forward_hooks
+            or self._message_forward_pre_hooks
+            or self._message_forward_hooks
+            or self._aggregate_forward_pre_hooks
+            or self._aggregate_forward_hooks
+            or self._message_and_aggregate_forward_pre_hooks
+            or self._message_and_aggregate_forward_hooks
+            or self._edge_update_forward_pre_hooks
+            or self._edge_update_forward_hooks
+        ):
+            return "it has message-passing hooks"
+        return None
 
-    def _with_mask(self, rows: Rows | None, propagate: Any, *args: Any, **kwargs: Any) -> Tensor:
-        outer, _pending.rows = _pending.rows, rows
-        try:
-            out = propagate(*args, **kwargs)
-            left = _pending.rows
-            if rows is not None and left is not None and left.mask.step == rows.mask.step:
-                warn(
-                    f"{type(self).__name__}.propagate did not call message, so nothing was dropped"
-                )
-            return out
-        finally:
-            _pending.rows = outer
+    def _why_not_aggregated(self) -> str | None:
+        if type(self).aggregate is not MessagePassing.aggregate or "aggregate" in self.__dict__:
+            return "it overrides aggregate"
+        if type(self.aggr_module) not in REDUCTIONS:
+            return f"the kernels do not have aggr={self.aggr}"
+        if self.aggr_module._forward_hooks or self.aggr_module._forward_pre_hooks:
+            return "its aggregation has hooks"
+        return None
+
+    def _why_not_lazy(self, args: tuple[Any, ...]) -> str | None:
+        if args and (self._templated or len(args) > 1):
+            return "it passes its arguments to PyG by position"
+        return self._why_pygs_road() or ("torch.func is active" if is_transformed() else None)
+
+    def _note_avoided(self, size: int) -> None:
+        if context.log is not None and size:
+            context.log.append(Sending(self, None, size))
+
+    @staticmethod
+    def _known(edge_index: Any) -> KnownEdges | None:
+        known = context.known
+        if known is None or known.edge_index is not edge_index:
+            return None
+        changed = not (torch.compiler.is_compiling() or edge_index.is_inference())
+        return None if changed and known.plan is not None and edge_index._version else known
 
     def propagate(self, edge_index: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Draws a mask whose ids are the positions in this `edge_index`."""
-        propagate = super().propagate
-        if self.explain or self.decomposed_layers > 1:
-            # torch 2.11 cannot compile a bare super() in this place.
-            propagate = getattr(super(Masked, self), "_orig_propagate", propagate)  # noqa: UP008
-        device = edge_index.device if isinstance(edge_index, Tensor) else edge_index.device()
-        mask, rows = self._draw_mask(None, None, device), None
-        if mask.seed is not None:
-            per_node = mask.thresholds is not None and mask.thresholds.dim()
-            needs_source = per_node or mask.mode in PER_SOURCE_MODES
-            rows = Rows(mask, self._sources_of(edge_index) if needs_source else None)
-        return self._with_mask(rows, propagate, edge_index, *args, **kwargs)
+        self._refuse_tracing()
+        known = self._known(edge_index)
+        if known is not None and known.mask is not None:
+            mask = known.mask
+        else:
+            device = edge_index.device() if is_sparse_class(edge_index) else edge_index.device
+            mask = self._draw_mask(None, None, device)
+            if context.replayed is not None:
+                context.replayed.hops[id(self)] += 1
+        if not torch.compiler.is_compiling():
+            context.propagated = True
 
-    def _sources_of(self, graph: Any) -> Tensor:
-        flipped = self.flow == "target_to_source" and not is_sparse(graph)
-        return read_adjacency(graph, None).edge_index[int(flipped)]
+        if self.fuse and not self._explain and is_sparse(edge_index):
+            return self._pygs_propagate(Rows(mask, None), edge_index, args, kwargs)
+        reason = self._why_not_lazy(args)
+        if reason is None:
+            size = args[0] if args else kwargs.get("size")
+            return propagate(Arguments(self, _STAGES, edge_index, size, kwargs, known), mask)
+        if not self._explain:
+            self._note_unfused(reason)
+        return self._pygs_propagate(self._rows(mask, edge_index, known), edge_index, args, kwargs)
+
+    def edge_updater(self, edge_index: Any, *args: Any, **kwargs: Any) -> Tensor:
+        self._refuse_tracing()
+        if self._why_not_lazy(args) is not None:
+            if self._templated or self._own_machinery:
+                return super().edge_updater(edge_index, *args, **kwargs)
+            return MessagePassing.edge_updater(self, edge_index, *args, **kwargs)
+        size = kwargs.get("size") if self._templated else None  # PyG's plain code ignores it
+        known = self._known(edge_index)
+        return update_edges(Arguments(self, ("edge_update",), edge_index, size, kwargs, known))
+
+    def _rows(self, mask: Mask, graph: Any, known: KnownEdges | None) -> Rows:
+        source = None
+        if mask.seed is not None and needs_sources(mask):
+            flipped = self.flow == "target_to_source" and not is_sparse(graph)
+            source = read_adjacency(graph, None).edge_index[int(flipped)]
+        ids = () if known is None else (known.source_id, known.edge_id, known.weight)
+        return Rows(mask, source, *ids)
+
+    def _pygs_propagate(self, rows: Rows, graph: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        # torch 2.11 cannot compile a bare super() in this place.
+        parent: Any = super(Masked, self)  # noqa: UP008
+        run = parent.propagate
+        # The generated code has no explanations and no chunks.
+        plain = self._explain or self._decomposed_layers > 1 or not self._templated
+        if plain and self._own_machinery != "propagate":
+            run = functools.partial(MessagePassing.propagate, self)
+        outer, context.rows = context.rows, rows
+        try:
+            out = run(graph, *args, **kwargs)
+            if context.rows is rows and self._drops():
+                warn(f"{type(self).__name__}.propagate did not call message, so it dropped nothing")
+            return out
+        finally:
+            context.rows = outer
 
 
 @functools.cache
@@ -150,7 +186,9 @@ def masked_class(base: Any) -> type[Masked]:
     def reduce(self: Masked, protocol: int) -> tuple[Any, ...]:
         return restore_masked, (base,), self.__getstate__()
 
-    members = {"__reduce_ex__": reduce, "message": _masking(base.message)}
+    forward = wrap_forward(base.forward, list(inspect.signature(base.forward).parameters)[1:])
+    members = {"__reduce_ex__": reduce, "forward": forward, "_stock_class": base}
+    members["message"] = taking_rows(base.message, _masked_result)
     return type(base.__name__, (Masked, base), members)
 
 

@@ -1,47 +1,66 @@
-"""Layers that aggregate their neighbours' features as they are. PyG's `forward` does the rest."""
+"""Layers that aggregate their neighbours' features as they are."""
 
 from typing import Any
 
+import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
 from ..backends.interface import real_dtype
 from ..graph.inputs import is_torch_sparse
 from ..mask import Seed
-from .fused import Fused
-from .route import Route, read_given, sent, weights_as_tensor
+from .fused import Fused, promoted
+from .layer_graph import read_layer_graph
 
 
-class _Plain(Fused):
-    def _plain_route(
-        self, x: Any, graph: Any, weight: Tensor | None, size: Any, seed: Seed, weighted: bool
-    ) -> Route:
-        given = read_given(graph, x, weight, size, self.flow, self.node_dim, weighted=weighted)
-        fused = self._can_fuse(x, given)
-        if fused and given.weight is None:
-            return self._route(given, given.edges, None, fused, seed)
-        return self._route(given, *weights_as_tensor(given, real_dtype(sent(x).dtype)), fused, seed)
+def _gather_neighbours(
+    layer: Fused, x: Any, graph: Any, weight: Tensor | None, size: Any, seed: Seed
+) -> Tensor:
+    layer._refuse_tracing()
+    # PyG's sparse product weighs by a torch.sparse matrix's values, even where `message` does not.
+    weighted = layer._weight_name is not None or (
+        is_torch_sparse(graph) and layer.fuse and not layer._explain
+    )
+    flipped = layer.flow == "target_to_source"
+    read = read_layer_graph(graph, x, weight, size, flipped, layer.node_dim, weighted)
+    x = (promoted(x[0], read.weight_dtype), x[1])
+    reduce = layer._reduction(x[0], read)
+    if reduce is None or read.weight is not None:
+        read = read.weights_as_tensor(real_dtype(x[0].dtype))
+    return layer._send(layer._hop_along(read, read.plan, read.weight, reduce, seed), x)
 
 
-class _Unweighted(_Plain):
-    def forward(self, x: Any, edge_index: Any, size: Any = None, seed: Seed = None) -> Tensor:
-        # PyG's sparse product weighs by a torch.sparse matrix's values, but its `message` does not.
-        weighted = is_torch_sparse(edge_index) and self.fuse and not self.explain
-        return super().forward(x, self._plain_route(x, edge_index, None, size, seed, weighted))
-
-    def _send(self, route: Route, x: Any, weight_name: str | None = None) -> Tensor:
-        return super()._send(route, x, None)
+def _both_sides(x: Any) -> Any:
+    return (x, x) if isinstance(x, Tensor) else x
 
 
-class SAGEConv(_Unweighted, pyg.SAGEConv):
+class SAGEConv(Fused, pyg.SAGEConv):
     """PyG's `SAGEConv`, with the keywords `message_dropout`, `drop_mode` and `backend`."""
 
+    _weight_name = None
 
-class GINConv(_Unweighted, pyg.GINConv):
+    def forward(self, x: Any, edge_index: Any, size: Any = None, seed: Seed = None) -> Tensor:
+        sources, targets = _both_sides(x)
+        if self.project:
+            sources = self.lin(sources).relu()
+        out = self.lin_l(_gather_neighbours(self, (sources, targets), edge_index, None, size, seed))
+        if targets is not None and self.root_weight:
+            out = out + self.lin_r(targets)
+        return F.normalize(out, dim=-1) if self.normalize else out
+
+
+class GINConv(Fused, pyg.GINConv):
     """PyG's `GINConv`, with the keywords `message_dropout`, `drop_mode` and `backend`."""
 
+    _weight_name = None
 
-class GraphConv(_Plain, pyg.GraphConv):
+    def forward(self, x: Any, edge_index: Any, size: Any = None, seed: Seed = None) -> Tensor:
+        sides = _both_sides(x)
+        out = _gather_neighbours(self, sides, edge_index, None, size, seed)
+        return self.nn(out if sides[1] is None else out + (1 + self.eps) * sides[1])
+
+
+class GraphConv(Fused, pyg.GraphConv):
     """PyG's `GraphConv`, with the keywords `message_dropout`, `drop_mode` and `backend`."""
 
     def forward(
@@ -52,4 +71,6 @@ class GraphConv(_Plain, pyg.GraphConv):
         size: Any = None,
         seed: Seed = None,
     ) -> Tensor:
-        return super().forward(x, self._plain_route(x, edge_index, edge_weight, size, seed, True))
+        sides = _both_sides(x)
+        out = self.lin_rel(_gather_neighbours(self, sides, edge_index, edge_weight, size, seed))
+        return out if sides[1] is None else out + self.lin_root(sides[1])

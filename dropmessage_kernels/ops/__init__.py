@@ -1,6 +1,7 @@
 """The public functions, their registered ops and their derivatives."""
 
 from .attention import drop_attention
+from .dot import edge_dot
 from .inspection import diversity_rates, message_mask
 from .message import drop_message
 from .scatter import drop_rows, drop_scatter
@@ -11,5 +12,6 @@ __all__ = [
     "drop_message",
     "drop_rows",
     "drop_scatter",
+    "edge_dot",
     "message_mask",
 ]

@@ -6,11 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.interface import REAL
 from ..graph import Graph
-from ..graph.cache import Edges, pinned
+from ..graph.cache import plan_for
+from ..graph.edges import RawEdges
 from ..graph.inputs import FLOAT_DTYPES, Size, check_tensor, read_adjacency, read_size
+from ..graph.plan import Plan
 from ..graph.topology import check_count
 from ..mask import (
+    DRAWS,
+    KEEP_ALL,
+    MAX_WIDTH,
+    MODES,
     Mask,
     Rate,
     Rates,
@@ -18,55 +25,64 @@ from ..mask import (
     check_mode,
     check_rate,
     check_rate_tensor,
-    threshold_of,
     thresholds_of,
     unchecked_thresholds_of,
 )
-from .registry import define
+from ..seeds import as_int64, draw_seed
+from .traced import define
 
-MAX_WIDTH = 2**24
+REDUCTIONS = ("sum", "mean", "max", "min")
 
 
 def check_width(width: int) -> None:
-    if not 0 <= width <= MAX_WIDTH:
+    if type(width) is int and not 0 <= width <= MAX_WIDTH:
         raise ValueError(f"a message's width must be in [0, {MAX_WIDTH:,}], got {width:,}")
 
 
-def check_features(x: Tensor) -> None:
-    check_tensor(x, "x", FLOAT_DTYPES)
+def check_features(x: Tensor, name: str = "x") -> None:
+    check_tensor(x, name, FLOAT_DTYPES)
     shape = x.shape
     if len(shape) not in (2, 3):
-        raise ValueError(f"x must have shape [N, F] or [N, H, F], got {list(shape)}")
+        raise ValueError(f"{name} must have shape [N, F] or [N, H, F], got {list(shape)}")
     check_width(shape[1] if len(shape) == 2 else shape[1] * shape[2])
 
 
 def check_reduce(reduce: str) -> None:
-    if reduce not in ("sum", "mean", "max", "min"):
-        raise ValueError(f"reduce must be one of sum, mean, max, min, got {reduce!r}")
+    if reduce not in REDUCTIONS:
+        raise ValueError(f"reduce must be one of {', '.join(REDUCTIONS)}, got {reduce!r}")
 
 
-def check_fits(edges: Edges, x: Tensor) -> None:
-    if edges.edge_index.device != x.device:
-        raise ValueError(f"the graph is on device {edges.edge_index.device}, but x on {x.device}")
-    if edges.sources != x.shape[0]:
-        raise ValueError(
-            f"x has {x.shape[0]} rows, but the graph has {edges.sources} sources; "
-            "give the graph its size="
-        )
+def read_graph(
+    graph: Any, size: Size, x: Tensor, targets: int | None = None
+) -> tuple[Plan, Tensor | None]:
+    """Checks `x`, and returns the plan that it is sent along and the values of a sparse matrix.
 
-
-def read_graph(graph: Any, size: Size, x: Tensor) -> tuple[Edges, Tensor | None]:
-    """The edges that `x` is sent along, and the values of a sparse matrix."""
+    `targets` sizes a graph that has no size of its own. Default: square.
+    """
+    usual = isinstance(x, Tensor) and x.dtype in REAL and x.layout == torch.strided
+    if not (usual and x.dim() == 2 and type(x.shape[1]) is int and x.shape[1] <= MAX_WIDTH):
+        check_features(x)
+    rows = x.shape[0]
     if isinstance(graph, Graph):
-        edges = graph._edges
-        read_size(size, (edges.sources, edges.targets))
-        check_fits(edges, x)
-        return edges, None
-    edge_index, values, pair = read_adjacency(graph, size)
-    check_count(x.shape[0], "nodes")
-    edges = Edges(edge_index, None, None, None, *(pair or (x.shape[0], x.shape[0])))
-    check_fits(edges, x)
-    return pinned(edges), values
+        plan, values = graph._plan, None
+        edge_index, sources = plan.edges.edge_index, plan.sources
+        if size is not None:
+            read_size(size, (sources, plan.targets))
+    else:
+        check_count(rows, "nodes")
+        default = (rows, rows if targets is None else targets)
+        edge_index, values, pair = read_adjacency(graph, size, default)
+        plan, (sources, targets) = None, pair or default
+    if edge_index.device != x.device:
+        raise ValueError(f"the graph is on device {edge_index.device}, but x on {x.device}")
+    if sources != rows:
+        raise ValueError(
+            f"x has {rows} rows, but the graph has {sources} sources; give the graph its size="
+        )
+    if plan is None:
+        assert targets is not None
+        plan = plan_for(RawEdges(edge_index, None, None, None), sources, targets)
+    return plan, values
 
 
 _thresholds_op = define(
@@ -76,25 +92,17 @@ _thresholds_op = define(
 )
 
 
-def _check_seed(seed: Seed, device: torch.device) -> None:
+def _read_seed(seed: int | Tensor, device: torch.device) -> int | Tensor:
     if isinstance(seed, Tensor):
         check_tensor(seed, "seed", (torch.int64,), device)
         if seed.numel() != 1:
             raise ValueError(f"seed must hold one element, got shape {list(seed.shape)}")
-    elif not isinstance(seed, (int, numbers.Integral)):
+        return seed.reshape(1).clone()  # backward must see it, whatever the caller does next
+    if not isinstance(seed, (int, numbers.Integral)):
         raise TypeError(f"seed must be an int, a tensor or None, got {seed!r}")
-    elif not -(2**63) <= seed <= 2**64 - 1:
+    if not -(2**63) <= seed <= 2**64 - 1:
         raise ValueError(f"seed must be in [-2^63, 2^64), got {seed}")
-
-
-def seed_tensor(seed: Seed, device: torch.device) -> Tensor:
-    """A private tensor with the seed, so that backward sees it whatever the caller does next."""
-    if seed is None:
-        return torch.randint(-(2**63), 2**63 - 1, (1,), device=device)
-    if isinstance(seed, Tensor):
-        return seed.reshape(1).clone()
-    signed = int(seed) - 2**64 if seed > 2**63 - 1 else int(seed)
-    return torch.full((1,), signed, dtype=torch.int64, device=device)
+    return as_int64(int(seed))
 
 
 def _read_rates(p: Tensor | Rates, sources: int | None, device: torch.device) -> Tensor:
@@ -122,27 +130,29 @@ def read_mask(
     device: torch.device,
 ) -> Mask:
     """Checks everything in either mode, but draws a seed only if something can be dropped."""
-    check_mode(mode)
+    if mode not in MODES:
+        check_mode(mode)
     if seed is not None:
-        _check_seed(seed, device)
+        seed = _read_seed(seed, device)
     if not isinstance(step, (int, numbers.Integral)):
         raise TypeError(f"step must be an int, got {step!r}")
     if not 0 <= step < 2**32:
         raise ValueError(f"step must be in [0, 2^32), got {step}")
 
     threshold, thresholds = 0, None
-    if isinstance(p, (Tensor, Rates)):
+    if not isinstance(p, float) and isinstance(p, (Tensor, Rates)):
         thresholds = _read_rates(p, sources, device)
     else:
-        check_rate(p)
-        if p == 0:
-            return Mask()
-        if torch.compiler.is_compiling():
+        if not (isinstance(p, float) and 0 <= p <= 1):
+            check_rate(p)
+        if p == 0 or not training:
+            return KEEP_ALL
+        if torch.compiler.is_dynamo_compiling():
             # As a factor of a tensor, a new rate is data to the compiler and not a new program.
-            one = torch.ones((), dtype=torch.float64, device="cpu")
+            one = torch.ones((), dtype=torch.float64, device=device)
             thresholds = unchecked_thresholds_of(one * p)
         else:
-            threshold = threshold_of(float(p))
+            threshold = int(float(p) * DRAWS + 0.5)
     if not training:
-        return Mask()
-    return Mask(seed_tensor(seed, device), threshold, thresholds, int(step), mode)
+        return KEEP_ALL
+    return Mask(draw_seed(device) if seed is None else seed, threshold, thresholds, int(step), mode)

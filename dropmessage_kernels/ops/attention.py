@@ -3,117 +3,119 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..backends import check_backend
-from ..backends.interface import Dot, Reduction, Softmax, real_dtype
-from ..graph.cache import Edges
+from ..backends import check_backend, select
+from ..backends.interface import Call, Messages, Softmax, real_dtype
+from ..eager import is_transformed
+from ..graph.cache import diagonal_plan
 from ..graph.inputs import FLOAT_DTYPES, Size, check_shape, check_tensor
 from ..library import empty
-from ..mask import Mask, Rate, Seed
+from ..mask import KEEP_ALL, Rate, Seed
 from .arguments import check_features, read_graph, read_mask
-from .primitives import edge_dot, gather_reduce, per_edge_output
-from .registry import Call, Gradients, define_on_graph, prepare, refuse_forward_ad
+from .dispatch import run
+from .extremum import gather_extremum
+from .linear import dot_messages, gather_reduce, per_edge_output, spread_to_edges, sum_edges
+from .primitive import Gradients, Primitive, primitive
 
 
-def _attention(
-    x: Tensor, score_src: Tensor, score_dst: Tensor, negative_slope: float, call: Call
-) -> tuple[Tensor, Tensor, Tensor]:
-    backend, messages = prepare(call, x, by_head=True)
-    out = empty(x, (messages.csr.rows, *x.shape[1:]))
-    peak, total = empty(score_dst, score_dst.shape), empty(score_dst, score_dst.shape)
-    if not out.numel():
-        return out, peak.zero_(), total.zero_()
-    softmax = Softmax(score_src.contiguous(), score_dst.contiguous(), peak, total, negative_slope)
-    backend.gather_reduce(messages, softmax, Reduction("softmax", out))
-    return out, peak, total
+def _softmax(m: Messages, score_src: Tensor, *of_targets: Tensor, slope: float) -> Softmax:
+    score_dst, peak, total = (m.by_head("score_dst", t, m.csr.rows) for t in of_targets)
+    return Softmax(m.by_head("score_src", score_src, m.csr.nodes), score_dst, peak, total, slope)
 
 
-def _attention_fake(x: Tensor, score_src: Tensor, score_dst: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    shape = score_dst.shape
-    return x.new_empty((*shape, x.shape[2])), score_dst.new_empty(shape), score_dst.new_empty(shape)
+def edge_softmax(call: Call, score: Tensor) -> Tensor:
+    """The softmax of `[positions, heads]` scores over each target's edges, from the primitives."""
+    plain = Call(call.plan.unweighted(), KEEP_ALL, call.backend)
+    ones = score.new_ones((call.plan.sources, score.shape[1], 1))
+    peak = gather_extremum(plain, ones, score.detach(), "max").squeeze(2)
+    share = (score - spread_to_edges(call, peak.where(peak != -torch.inf, 0))).exp()
+    total = spread_to_edges(call, sum_edges(call, share))
+    return share / total.where(total != 0, 1)
 
 
-def _attention_edges(
-    x: Tensor,
-    grad: Tensor,
-    delta: Tensor,
-    score_src: Tensor,
-    score_dst: Tensor,
-    peak: Tensor,
-    total: Tensor,
-    negative_slope: float,
-    call: Call,
-) -> tuple[Tensor, Tensor]:
-    """Each edge's attention weight, and the gradient of its score: both `[positions, heads]`."""
-    backend, messages = prepare(call, x, by_head=True)
-    shape = (messages.topology.positions, messages.heads)
-    alpha, grad_score = per_edge_output(messages, shape), per_edge_output(messages, shape)
-    if messages.csr.slots and messages.width:
-        score_src, score_dst, peak, total = map(
-            Tensor.contiguous, (score_src, score_dst, peak, total)
+def _attend_in_steps(call: Call, x: Tensor, src: Tensor, dst: Tensor, slope: float) -> Tensor:
+    """The same result from the linear primitives, which have every derivative."""
+    score = spread_to_edges(call, src, of_source=True) + spread_to_edges(call, dst)
+    score = score.where((score > 0) | (score == -torch.inf), score * slope)
+    return gather_reduce(call, x, edge_softmax(call, score))
+
+
+@primitive("attention")
+class Attention(Primitive):
+    """Returns the output, and the softmax's peak and total for each target and head."""
+
+    @staticmethod
+    def launch(
+        x: Tensor, score_src: Tensor, score_dst: Tensor, slope: float, call: Call
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        m = Messages(call, x, by_head=True)
+        out = empty(x, (m.csr.rows, *m.columns))
+        peak, total = (empty(x, (m.csr.rows, m.heads), m.real) for _ in range(2))
+        softmax = _softmax(m, score_src, score_dst, peak, total, slope=slope)
+        if not out.numel():
+            return out, peak.zero_(), total.zero_()
+        select(call.backend, m.device).gather_reduce(m, "softmax", out, softmax=softmax)
+        return out, peak, total
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        Attention.save(ctx, inputs, output := Attention.launch(*inputs))
+        return output
+
+    @staticmethod
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.slope, ctx.call = inputs[3:]
+        ctx.save_for_backward(*inputs[:3], *output)
+        ctx.mark_non_differentiable(*output[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor | None) -> Gradients:
+        x, score_src, score_dst, out, peak, total = ctx.saved_tensors
+        call, needs = ctx.call, ctx.needs_input_grad
+        if torch.is_grad_enabled():  # this gradient will be differentiated in turn
+            # Aliases, so that a score that was computed from x counts once.
+            inputs = [t.view_as(t) for t in (x, score_src, score_dst)]
+            wanted = [t for t, needed in zip(inputs, needs, strict=False) if needed]
+            again = _attend_in_steps(call, inputs[0], inputs[1], inputs[2], ctx.slope)
+            found = iter(torch.autograd.grad(again, wanted, grad, create_graph=True))
+            return (*[next(found) if needed else None for needed in needs[:3]], None, None)
+
+        grad = grad.contiguous()
+        delta = dot_messages(Call(diagonal_plan(out), KEEP_ALL, call.backend), grad, out, True)
+        alpha, grad_score = run(
+            "attention_edges", x, grad, delta, score_src, score_dst, peak, total, ctx.slope, call
         )
-        softmax = Softmax(score_src, score_dst, peak, total, negative_slope)
-        to = Dot(grad.contiguous(), grad_score, delta.contiguous(), alpha)
-        backend.edge_dot(messages, softmax, to)
-    return alpha, grad_score
+        grad_src = sum_edges(call, grad_score, by_source=True) if needs[1] else None
+        grad_dst = sum_edges(call, grad_score) if needs[2] else None
+        del grad_score
+        grad_x = gather_reduce(call, grad, alpha, transposed=True) if needs[0] else None
+        return grad_x, grad_src, grad_dst, None, None
 
 
-def _attention_edges_fake(x: Tensor, grad: Tensor, delta: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    shape = (rest[-1].edges.positions, x.shape[1])
-    return delta.new_empty(shape), delta.new_empty(shape)
+@primitive("attention_edges")
+class AttentionEdges(Primitive):
+    """Each edge's attention weight, and the gradient of its score. Only backward calls this."""
 
-
-def _attention_save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, ...]) -> None:
-    ctx.negative_slope = inputs[3]
-    ctx.save_for_backward(*inputs[:3], *output)
-    ctx.mark_non_differentiable(*output[1:])
-
-
-def sum_edges(call: Call, values: Tensor, by_source: bool = False) -> Tensor:
-    """Sums `[positions, heads]` values over each target's edges, or each source's."""
-    nodes = call.edges.targets if by_source else call.edges.sources
-    ones = values.new_ones((nodes, values.shape[1], 1))
-    plain = Call(call.edges, Mask(), call.backend)
-    return gather_reduce(plain, ones, values, transposed=by_source).squeeze(2)
-
-
-def _attention_backward(ctx: Any, grad: Tensor, *_: Tensor | None) -> Gradients:
-    x, score_src, score_dst, out, peak, total = ctx.saved_tensors
-    call, needs = ctx.call, ctx.needs_input_grad
-    grad = grad.contiguous()
-    delta = edge_dot(Call(Edges.diagonal(out), Mask(), call.backend), grad, out, by_head=True)
-    alpha, grad_score = _attention_edges_op(
-        x, grad, delta, score_src, score_dst, peak, total, ctx.negative_slope, call
-    )
-    grad_src = sum_edges(call, grad_score, by_source=True) if needs[1] else None
-    grad_dst = sum_edges(call, grad_score) if needs[2] else None
-    del grad_score
-    grad_x = gather_reduce(call, grad, alpha, transposed=True) if needs[0] else None
-    return grad_x, grad_src, grad_dst
-
-
-_attention_op = define_on_graph(
-    "attention(Tensor x, Tensor score_src, Tensor score_dst, float negative_slope, "
-    "Call call) -> (Tensor, Tensor, Tensor)",
-    _attention,
-    _attention_fake,
-    _attention_save,
-    _attention_backward,
-)
-_attention_edges_op = define_on_graph(
-    "attention_edges(Tensor x, Tensor grad, Tensor delta, Tensor score_src, Tensor score_dst, "
-    "Tensor peak, Tensor total, float negative_slope, Call call) -> (Tensor, Tensor)",
-    _attention_edges,
-    _attention_edges_fake,
-)
+    @staticmethod
+    def launch(*inputs: Any) -> tuple[Tensor, Tensor]:
+        x, grad, delta, *scores, slope, call = inputs
+        m = Messages(call, x, by_head=True)
+        softmax = _softmax(m, *scores, slope=slope)
+        grad, delta = m.features("grad", grad, m.csr.rows), m.by_head("delta", delta, m.csr.rows)
+        alpha, grad_score = per_edge_output(m, x, True), per_edge_output(m, x, True)
+        if m.positions and m.width:
+            select(call.backend, m.device).edge_dot(m, grad, grad_score, softmax, delta, alpha)
+        return alpha, grad_score
 
 
 def attend(call: Call, x: Tensor, score_src: Tensor, score_dst: Tensor, slope: float) -> Tensor:
     """drop_attention on arguments that have been checked, and a graph without weights."""
-    refuse_forward_ad(x, score_src, score_dst)
     real = real_dtype(x.dtype)
-    return _attention_op(x, score_src.to(real), score_dst.to(real), float(slope), call)[0]
+    if is_transformed():
+        return _attend_in_steps(call, x, score_src.to(real), score_dst.to(real), slope)
+    return run("attention", x, score_src.to(real), score_dst.to(real), float(slope), call)[0]
 
 
 def drop_attention(
@@ -158,13 +160,12 @@ def drop_attention(
     if x.dim() != 3:
         raise ValueError(f"x must have shape [N, H, F], got {list(x.shape)}")
     check_backend(backend)
-    edges, _ = read_graph(graph, size, x)
+    plan, _ = read_graph(graph, size, x)
     for name, score, nodes in (
-        ("score_src", score_src, edges.sources),
-        ("score_dst", score_dst, edges.targets),
+        ("score_src", score_src, plan.sources),
+        ("score_dst", score_dst, plan.targets),
     ):
         check_tensor(score, name, FLOAT_DTYPES, x.device)
         check_shape(score, name, (nodes, x.shape[1]))
-    mask = read_mask(p, training, mode, seed, step, edges.sources, x.device)
-    call = Call(edges.then("unweighted"), mask, backend)
-    return attend(call, x, score_src, score_dst, negative_slope)
+    mask = read_mask(p, training, mode, seed, step, plan.sources, x.device)
+    return attend(Call(plan.unweighted(), mask, backend), x, score_src, score_dst, negative_slope)

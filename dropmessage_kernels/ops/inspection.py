@@ -6,22 +6,22 @@ import torch
 from torch import Tensor
 
 from ..graph import Graph
-from ..graph.cache import Edges
 from ..graph.inputs import read_adjacency
+from ..graph.plan import Plan
 from ..mask import PER_COLUMN_MODES, PER_SOURCE_MODES, Rate, Rates, draws
 from .arguments import check_width, read_mask
 
 _CHUNK_ELEMENTS = 1 << 20
 
 
-def _edges(graph: Any, sources: int | None = None) -> Edges:
+def _plan(graph: Any, sources: int | None = None) -> Plan:
     """`sources` sizes a graph that has no size of its own."""
     if isinstance(graph, Graph):
-        return graph._edges
+        return graph._plan
     edge_index, _, size = read_adjacency(graph, None)
     if size is None and sources is not None and edge_index.numel():
         size = (sources, max(int(edge_index[1].max()) + 1, 0))
-    return Graph(edge_index, size or sources)._edges
+    return Graph(edge_index, size or sources)._plan
 
 
 def message_mask(
@@ -39,9 +39,9 @@ def message_mask(
     if seed is None:
         raise TypeError("seed must be an int or a tensor, got None")
     per_node = isinstance(p, Rates) or (isinstance(p, Tensor) and p.dim() == 1)
-    edges = _edges(graph, len(p) if per_node else None)  # type: ignore[arg-type]
+    edges, _, sources, _, _ = _plan(graph, len(p) if per_node else None)  # type: ignore[arg-type]
     source, device = edges.edge_index[0].long(), edges.edge_index.device
-    mask = read_mask(p, True, mode, seed, step, edges.sources, device)
+    mask = read_mask(p, True, mode, seed, step, sources, device)
     keep = torch.ones((len(source), width), dtype=torch.bool, device=device)
     if mask.seed is None or width == 0:
         return keep
@@ -70,6 +70,6 @@ def diversity_rates(graph: Any, width: int) -> Tensor:
     """
     if width < 1:
         raise ValueError(f"width must be at least 1, got {width}")
-    edges = _edges(graph)
-    degree = edges.edge_index[0].bincount(minlength=edges.sources)
+    edges, _, sources, _, _ = _plan(graph)
+    degree = edges.edge_index[0].bincount(minlength=sources)
     return 1 - 1 / degree.clamp(1, width)

@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from ..backends import check_backend
-from ..backends.interface import real_dtype
+from ..backends.interface import Call, real_dtype
 from ..graph.inputs import FLOAT_DTYPES, Size, check_shape, check_tensor
 from ..mask import Rate, Seed
-from .arguments import check_features, check_reduce, read_graph, read_mask
-from .primitives import gather_extremum, gather_reduce
-from .registry import Call, refuse_forward_ad
+from .arguments import REDUCTIONS, check_reduce, read_graph, read_mask
+from .dispatch import run
+from .extremum import gather_extremum
 
 
 def read_weight(weight: Tensor, name: str, x: Tensor, edges: int) -> Tensor:
@@ -21,12 +21,13 @@ def read_weight(weight: Tensor, name: str, x: Tensor, edges: int) -> Tensor:
     return weight.squeeze(1) if weight.dim() == 2 and weight.shape[1] == 1 else weight
 
 
-def reduce_messages(call: Call, x: Tensor, weight: Tensor | None, reduce: str) -> Tensor:
+def reduce_messages(
+    call: Call, x: Tensor, weight: Tensor | None, reduce: str, shares_ties: bool = False
+) -> Tensor:
     """drop_message on arguments that have been checked."""
-    refuse_forward_ad(x, weight)
     if reduce in ("max", "min"):
-        return gather_extremum(call, x, weight, reduce)
-    return gather_reduce(call, x, weight, mean=reduce == "mean")
+        return gather_extremum(call, x, weight, reduce, shares_ties)
+    return run("gather_reduce", x, weight, None, None, 1.0, 0.0, reduce == "mean", False, call)
 
 
 def drop_message(
@@ -73,16 +74,16 @@ def drop_message(
         >>> drop_message(torch.ones(2, 4), edge_index, p=0.5, seed=0)[1]
         tensor([2., 0., 2., 2.])
     """
-    check_features(x)
-    check_reduce(reduce)
-    check_backend(backend)
-    edges, values = read_graph(graph, size, x)
+    if reduce not in REDUCTIONS or backend != "auto":
+        check_reduce(reduce)
+        check_backend(backend)
+    plan, values = read_graph(graph, size, x)
     weight = None
     if edge_weight is not None:
-        weight = read_weight(edge_weight, "edge_weight", x, edges.positions)
+        weight = read_weight(edge_weight, "edge_weight", x, plan.positions)
     if values is not None:
         values = values if values.is_floating_point() else values.to(real_dtype(x.dtype))
-        values = read_weight(values, "the sparse graph's values", x, edges.positions)
+        values = read_weight(values, "the sparse graph's values", x, plan.positions)
         weight = values if weight is None else (weight.t() * values.t()).t()
-    mask = read_mask(p, training, mode, seed, step, edges.sources, x.device)
-    return reduce_messages(Call(edges, mask, backend), x, weight, reduce)
+    mask = read_mask(p, training, mode, seed, step, plan.sources, x.device)
+    return reduce_messages(Call(plan, mask, backend), x, weight, reduce)

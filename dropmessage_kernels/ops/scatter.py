@@ -8,14 +8,15 @@ import math
 from torch import Tensor
 
 from ..backends import check_backend
-from ..graph.cache import Edges, pinned
-from ..graph.csr import LIMIT
+from ..backends.interface import Call
+from ..graph.cache import diagonal_plan, plan_for
+from ..graph.edges import RawEdges
 from ..graph.inputs import FLOAT_DTYPES, INDEX_DTYPES, check_ids, check_tensor, read_count
-from ..graph.topology import check_count
+from ..graph.topology import LIMIT, check_count
 from ..mask import PER_SOURCE_MODES, Mask, Rate, Rates, Seed
 from .arguments import check_reduce, check_width, read_mask
 from .message import reduce_messages
-from .registry import Call, define
+from .traced import define
 
 
 def _row_thresholds(thresholds: Tensor, source: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ def _read_row_mask(
         raise ValueError(f"{need} needs source=, the node that each row comes from")
     mask = read_mask(p, training, mode, seed, step, None, rows.device)
     if per_node and training:
-        return Mask(mask.seed, 0, row_thresholds(mask.thresholds, source), step, mode)
+        return mask.with_thresholds(row_thresholds(mask.thresholds, source))
     return mask
 
 
@@ -66,8 +67,8 @@ def mask_rows(
     """drop_rows on checked `[E, width]` messages, whose mask has one threshold for each row."""
     # Copies, so that backward sees these ids whatever the caller does next.
     source_id, edge_id = (ids if ids is None else ids.clone() for ids in (source_id, edge_id))
-    edges = Edges.diagonal(rows, edge_id, source_id)
-    return reduce_messages(Call(edges, mask, backend), rows, None, "sum")
+    plan = diagonal_plan(rows, edge_id, source_id)
+    return reduce_messages(Call(plan, mask, backend), rows, None, "sum")
 
 
 def drop_rows(
@@ -152,7 +153,7 @@ def drop_scatter(
                 f"index holds the index {dim_size - 1}, but a graph has at most {LIMIT:,} nodes"
             )
     targets = read_count(dim_size, "dim_size")
-    edges = pinned(Edges(index, None, edge_id, source, rows.shape[0], targets))
+    plan = plan_for(RawEdges(index[None], None, edge_id, source), rows.shape[0], targets)
     mask = _read_row_mask(rows, source, p, training, mode, seed, step)
-    out = reduce_messages(Call(edges, mask, backend), rows, None, reduce)
+    out = reduce_messages(Call(plan, mask, backend), rows, None, reduce)
     return out.view(targets, *messages.shape[1:])

@@ -9,13 +9,12 @@ import struct
 import subprocess
 from pathlib import Path
 
-import torch
-
+from dropmessage_kernels import abi
 from dropmessage_kernels.backends.native import Cpu, Cuda
+from dropmessage_kernels.library import CpuLibrary
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "hosted"
-FUNCTIONS = ("gather_reduce", "edge_dot", "narrow", "sort")
 NAMES = ("sanitised-baseline", "sanitised-avx2", "emulated-avx512", "aarch64", "emulated-cuda")
 
 
@@ -34,11 +33,13 @@ def missing_tool(name):
 
 
 def numbers(*values):
-    return b"".join(struct.pack("d" if isinstance(v, float) else "q", v) for v in values)
+    return struct.pack(f"{len(values)}q", *values)
 
 
 class Runner:
-    """Stands in for dropmessage_kernels.library.Library and CpuLibrary."""
+    """Stands in for a Library. Its addresses are tickets for (address, size) pairs."""
+
+    parallel, isa_number, run = 0, 0, CpuLibrary.run
 
     def __init__(self, name):
         BUILD.mkdir(parents=True, exist_ok=True)
@@ -46,10 +47,17 @@ class Runner:
             fcntl.flock(lock, fcntl.LOCK_EX)
             subprocess.run(["make", "-s", f"BUILD={BUILD}", BUILD / name], cwd=HERE, check=True)
         self.command = ["qemu-aarch64"] * (name == "aarch64") + [BUILD / name]
-        self.process = None
+        self.process, self.tickets, self.extents = None, {}, [None]
+        self.launch = "DmCuda" if name == "emulated-cuda" else "DmCpu"
+        self.functions = {short: functools.partial(self.call, short) for short in abi.FUNCTIONS}
 
-    def run(self, name, problem):
-        self.call(name, problem, (None, torch.get_num_threads(), 0))
+    def address(self, tensor):
+        assert tensor.is_contiguous()
+        extent = (tensor.data_ptr(), tensor.nbytes)
+        if extent[0] and extent not in self.tickets:
+            self.tickets[extent] = len(self.extents)
+            self.extents.append(extent)
+        return self.tickets.get(extent, 0)
 
     def call(self, name, problem, launch):
         if self.process is None or self.process.poll() is not None:
@@ -57,20 +65,17 @@ class Runner:
                 self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE
             )
         buffers, structs = {}, b""
-        for fields in (problem, launch):
-            structs += numbers(len(fields))
-            for field in fields:
-                if not isinstance(field, torch.Tensor):
-                    structs += numbers(0, 0 if field is None else field)
-                elif field.data_ptr() == 0:
-                    structs += numbers(0, 0)
+        for declared, packed in ((abi.FUNCTIONS[name], problem), (self.launch, launch)):
+            codes = abi.fields(declared).values()
+            structs += numbers(len(codes))
+            for code, (field,) in zip(codes, struct.iter_unpack("q", packed), strict=True):
+                if code == "P" and field:
+                    structs += numbers(1, buffers.setdefault(self.extents[field], len(buffers)))
                 else:
-                    assert field.is_contiguous()
-                    key = (field.data_ptr(), field.nbytes)
-                    structs += numbers(1, buffers.setdefault(key, len(buffers)))
+                    structs += numbers(0, field)
 
         sent = [ctypes.string_at(*buffer) for buffer in buffers]
-        request = [numbers(FUNCTIONS.index(name.split("_", 2)[2]), len(buffers))]
+        request = [numbers(list(abi.FUNCTIONS).index(name), len(buffers))]
         for (address, size), content in zip(buffers, sent, strict=True):
             request += [numbers(size, address % 16), content]
         self.process.stdin.write(b"".join([*request, structs]))
@@ -83,8 +88,7 @@ class Runner:
         for (address, size), content in zip(buffers, sent, strict=True):
             if (received := reply.read(size)) != content:
                 ctypes.memmove(address, received, size)
-        if error:
-            raise RuntimeError(f"{name} failed: {error.decode()}")
+        return error
 
 
 class EmulatedCuda(Cuda):

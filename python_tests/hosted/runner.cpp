@@ -62,8 +62,9 @@ const char* call(const char* (*function)(const Problem*, const Launch*), const F
 
 #ifdef RUN_CUDA
 const char* serve(int64_t function, const Fields& problem, const Fields& launch) {
-  return function == 0 ? call(dm_cuda_gather_reduce, problem, launch)
-                       : call(dm_cuda_edge_dot, problem, launch);
+  if (function == 0) return call(dm_cuda_gather_reduce, problem, launch);
+  if (function == 1) return call(dm_cuda_edge_dot, problem, launch);
+  return call(dm_cuda_gated, problem, launch);
 }
 #else
 void run_threads(void (*body)(void*), void* data, unsigned count, unsigned) {
@@ -76,7 +77,9 @@ const char* serve(int64_t function, const Fields& problem, Fields launch) {
   launch[0] = reinterpret_cast<int64_t>(&run_threads);
   if (function == 0) return call(dm_cpu_gather_reduce, problem, launch);
   if (function == 1) return call(dm_cpu_edge_dot, problem, launch);
-  return function == 2 ? call(dm_cpu_narrow, problem, launch) : call(dm_cpu_sort, problem, launch);
+  if (function == 2) return call(dm_cpu_gated, problem, launch);
+  if (function == 3) return call(dm_cpu_narrow, problem, launch);
+  return function == 4 ? call(dm_cpu_sort, problem, launch) : call(dm_cpu_weigh, problem, launch);
 }
 #endif
 

@@ -9,16 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...graph.graph import HUB_EDGES
-from ...graph.segments import Segments
+from ...graph.work import HUB_EDGES, WorkList
 from ...mask import BLOCK
-from ..gpu import allocate_pieces
-from ..interface import Dot, Messages, Reduction, Softmax
+from ..gpu import Pieces, allocate_pieces
+from ..interface import Gated, Messages, Softmax
 from .edge_dot import edge_dot_kernel
+from .gated import gated_dot_kernel, gated_sum_kernel
 from .gather_reduce import gather_reduce_kernel, merge_hubs_kernel
 
 INTERPRETED = not isinstance(gather_reduce_kernel, triton.JITFunction)
 _WARP = 32
+_NO_SOFTMAX = (None, None, None, None, 0.0)
 
 
 def _strips_per_head(m: Messages) -> int:
@@ -29,26 +30,35 @@ def _strips_per_head(m: Messages) -> int:
 
 def _vector(m: Messages, *others: Tensor | None) -> int:
     """How many columns one load can take."""
-    vector = max(16 // m.x.itemsize, 4)
-    matrices = [t for t in (m.x, m.mask.winner, *others) if t is not None]
+    vector = max(16 // m.dtype.itemsize, 4)
+    matrices = [t for t in (m.x, m.winner, *others) if t is not None]
     aligned = m.head_width % vector == 0 and all(t.data_ptr() % 16 == 0 for t in matrices)
     return vector if aligned else 1
 
 
 def _real(m: Messages) -> tl.dtype:
-    return tl.float64 if m.x.dtype == torch.float64 else tl.float32
+    return tl.float64 if m.real == torch.float64 else tl.float32
 
 
-def _shared_arguments(
-    m: Messages, softmax: Softmax | None, work: Segments, vector: int
-) -> tuple[Any, ...]:
-    """What both kernels' arguments begin with."""
+def _shared_arguments(m: Messages, work: WorkList, vector: int) -> tuple[Any, ...]:
+    """What every kernel's arguments begin with."""
+    seed_at = 0 if m.seed_at is None else m.seed_at.data_ptr()
+    stride = 0 if m.thresholds is None else m.thresholds.dim()
     return (
         *(work.segments, work.segments.shape[0], m.csr.index, m.csr.position),
-        *(*m.mask[:6], m.mask.winner, m.slot_weight),
-        *(m.x, m.heads, m.head_width // vector, _strips_per_head(m)),
-        *(softmax or (None, None, None, None, 0.0)),
+        *(m.seed, seed_at, *(m.direction.ids if m.drops else (None, None))),
+        *(m.thresholds, stride, m.threshold, m.step, m.direction.weight),
+        *(m.heads, m.head_width // vector, _strips_per_head(m)),
     )
+
+
+def _sees_direction(m: Messages) -> bool:
+    """Only rates for each source and winners do. Otherwise backward reuses forward's kernel."""
+    return m.direction.transposed and (m.thresholds is not None or m.winner is not None)
+
+
+def _head_lanes(m: Messages) -> int:
+    return min(triton.next_power_of_2(_strips_per_head(m)), _WARP)
 
 
 @dataclass(frozen=True)
@@ -61,52 +71,92 @@ class Triton:
     registers: int = 120  # without an allowance, ptxas delays the gathers to save registers
     hub_edges: int = 8 if INTERPRETED else HUB_EDGES
 
-    def gather_reduce(self, messages: Messages, softmax: Softmax | None, to: Reduction) -> None:
-        m = messages
-        work = m.topology.segments(m.csr.transposed, self.hub_edges)
-        pieces = allocate_pieces(m, to.reduce, work.pieces)
-        vector = _vector(m, to.out, to.residual)
+    def gather_reduce(
+        self,
+        m: Messages,
+        reduce: str,
+        out: Tensor,
+        winner: Tensor | None = None,
+        residual: Tensor | None = None,
+        gain: float = 1.0,
+        residual_gain: float = 0.0,
+        softmax: Softmax | None = None,
+    ) -> None:
+        work, vector = m.csr.work_list(self.hub_edges), _vector(m, out, residual)
+        pieces = allocate_pieces(m, reduce, work.pieces)
+        output = (out, winner, residual, float(gain), float(residual_gain))
+        inputs = (m.x, m.winner, *(softmax or _NO_SOFTMAX), m.weight)
         self._launch(
             gather_reduce_kernel,
-            m.x.device,
+            m.device,
             work.segments.shape[0] * m.heads * _strips_per_head(m),
-            (*_shared_arguments(m, softmax, work, vector), m.edge_weight, *to[1:], *pieces),
-            REDUCE=to.reduce,
-            # Only these two look at the direction. Otherwise backward reuses forward's kernel.
-            TRANSPOSED=m.csr.transposed
-            and (m.mask.thresholds is not None or m.mask.winner is not None),
+            (*_shared_arguments(m, work, vector), *inputs, *output, *pieces),
+            REDUCE=reduce,
+            TRANSPOSED=_sees_direction(m),
             WEIGHT_BY_HEAD=m.weight_heads > 1,
-            PER_COLUMN=m.mask.per_column,
+            PER_COLUMN=m.per_column,
             REAL=_real(m),
             VECTOR=vector,
             IN_FLIGHT=self.in_flight,
         )
+        self._merge_hubs(m, work, reduce, (*(softmax or _NO_SOFTMAX)[2:4], *output), pieces)
+
+    def _merge_hubs(
+        self, m: Messages, work: WorkList, reduce: str, output: tuple[Any, ...], pieces: Pieces
+    ) -> None:
         if hubs := work.hubs.shape[0]:
-            statistics = (softmax.peak, softmax.total) if softmax else (None, None)
+            arguments = (work.hubs, hubs, m.csr.ptr, m.heads, m.head_width, *output, *pieces)
             self._launch(
-                merge_hubs_kernel,
-                m.x.device,
-                hubs * m.width,
-                (work.hubs, hubs, m.csr.ptr, m.heads, m.head_width, *statistics, *to[1:], *pieces),
-                REDUCE=to.reduce,
-                REAL=_real(m),
+                merge_hubs_kernel, m.device, hubs * m.width, arguments, REDUCE=reduce, REAL=_real(m)
             )
 
-    def edge_dot(self, messages: Messages, softmax: Softmax | None, to: Dot) -> None:
-        m = messages
-        work = m.topology.segments(False, self.hub_edges)
-        vector = _vector(m, to.y)
-        head_lanes = min(triton.next_power_of_2(_strips_per_head(m)), _WARP)
+    def edge_dot(
+        self,
+        m: Messages,
+        y: Tensor,
+        out: Tensor,
+        softmax: Softmax | None = None,
+        delta: Tensor | None = None,
+        alpha: Tensor | None = None,
+    ) -> None:
+        work, vector = m.csr.work_list(self.hub_edges), _vector(m, y)
+        own = (m.x, m.winner, *(softmax or _NO_SOFTMAX), y, out, delta, alpha)
         self._launch(
             edge_dot_kernel,
-            m.x.device,
-            work.segments.shape[0] * m.heads * head_lanes,
-            (*_shared_arguments(m, softmax, work, vector), *to),
-            PER_COLUMN=m.mask.per_column,
+            m.device,
+            work.segments.shape[0] * m.heads * _head_lanes(m),
+            (*_shared_arguments(m, work, vector), *own),
+            PER_COLUMN=m.per_column,
             REAL=_real(m),
             VECTOR=vector,
-            HEAD_LANES=head_lanes,
+            HEAD_LANES=_head_lanes(m),
         )
+
+    def gated(self, m: Messages, terms: Gated, to: str, out: Tensor) -> None:
+        work = m.csr.work_list(self.hub_edges)
+        vector = _vector(m, *terms.value, *terms.gate, *terms.other)
+        gate = (*terms.value, *terms.gate, float(terms.above), float(terms.below))
+        shared = (*_shared_arguments(m, work, vector), *gate)
+        fixed = {"PER_COLUMN": m.per_column, "REAL": _real(m), "VECTOR": vector}
+        heads = work.segments.shape[0] * m.heads
+        if to == "dots":
+            lanes, arguments = _head_lanes(m), (*shared, *terms.other, out)
+            self._launch(
+                gated_dot_kernel, m.device, heads * lanes, arguments, HEAD_LANES=lanes, **fixed
+            )
+            return
+        pieces = allocate_pieces(m, "sum", work.pieces) if to == "rows" else Pieces()
+        self._launch(
+            gated_sum_kernel,
+            m.device,
+            heads * _strips_per_head(m),
+            (*shared, m.weight, out, pieces.value),
+            TRANSPOSED=_sees_direction(m),
+            WEIGHT_BY_HEAD=m.weight_heads > 1,
+            **fixed,
+        )
+        if to == "rows":
+            self._merge_hubs(m, work, "sum", (None, None, out, None, None, 1.0, 0.0), pieces)
 
     def _options(self, real: tl.dtype) -> dict[str, Any]:
         return {

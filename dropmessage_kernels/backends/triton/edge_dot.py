@@ -6,13 +6,24 @@ HEAD_LANES lanes share one head of one segment: each takes every so-manyth strip
 import triton
 import triton.language as tl
 
-from .strips import BLOCK, draw_mask, exp_below, find_strip, inverse, load_block, slope
+from .strips import (
+    BLOCK,
+    DATA,
+    activate,
+    draw_mask,
+    exp_below,
+    find_strip,
+    inverse,
+    load_block,
+    read_seed,
+    slope,
+)
 
 
 @triton.jit(
-    do_not_specialize=["count", "heads", "head_vectors", "head_strips", "threshold", "step"],
+    do_not_specialize=DATA,
     do_not_specialize_on_alignment=[
-        "seed", "thresholds", "score_src", "score_dst", "index", "position", "id_low"
+        "thresholds", "score_src", "score_dst", "index", "position", "id_low"
     ],
 )  # fmt: skip
 def edge_dot_kernel(
@@ -20,18 +31,20 @@ def edge_dot_kernel(
     count: tl.int32,
     index: tl.tensor,
     position: tl.tensor,
-    seed: tl.tensor,
+    seed: tl.int64,
+    seed_at: tl.int64,
     id_low: tl.tensor,
     id_high: tl.tensor,
     thresholds: tl.tensor,
+    threshold_stride: tl.int32,
     threshold: tl.int32,
     step: tl.int64,
-    only_winner: tl.tensor,
     slot_weight: tl.tensor,
-    x: tl.tensor,
     heads: tl.int32,
     head_vectors: tl.int32,
     head_strips: tl.int32,
+    x: tl.tensor,
+    only_winner: tl.tensor,
     score_src: tl.tensor,
     score_dst: tl.tensor,
     row_peak: tl.tensor,
@@ -59,8 +72,8 @@ def edge_dot_kernel(
         at_head = row * heads + head
         of_target, peak = tl.load(score_dst + at_head), tl.load(row_peak + at_head)
         share, row_delta = inverse(tl.load(row_total + at_head)), tl.load(delta + at_head)
-    if seed is not None:
-        key = tl.load(seed)
+    if id_low is not None:
+        key = read_seed(seed, seed_at)
 
     done, longest = 0, tl.max(edges)
     while done < longest:
@@ -74,9 +87,9 @@ def edge_dot_kernel(
             column, room = block * BLOCK, width - block * BLOCK
             message = load_block(x + column + node * width, room, VECTOR).to(REAL)
             other = load_block(y + column + row * width, room, VECTOR).to(REAL)
-            if seed is not None:
+            if id_low is not None:
                 drawn, weight = draw_mask(
-                    key, id_low, id_high, thresholds, threshold, step, slot,
+                    key, id_low, id_high, thresholds, threshold_stride, threshold, step, slot,
                     node, block, valid, PER_COLUMN, REAL,
                 )  # fmt: skip
                 keep &= drawn
@@ -95,7 +108,7 @@ def edge_dot_kernel(
         if score_src is not None:
             score = tl.load(score_src + node * heads + head) + of_target
             factor = slope(score, negative_slope)
-            attention = exp_below(score * factor, peak) * share
+            attention = exp_below(activate(score, negative_slope), peak) * share
             tl.store(alpha + at, attention, writes)
             dot = factor * attention * (dot - row_delta)
         tl.store(out + at, dot, writes)

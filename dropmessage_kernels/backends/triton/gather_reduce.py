@@ -8,7 +8,9 @@ import triton.language as tl
 
 from .strips import (
     BLOCK,
+    DATA,
     NEGATIVE_INFINITY,
+    activate,
     divide,
     draw_mask,
     exp_below,
@@ -16,7 +18,8 @@ from .strips import (
     inverse,
     load_block,
     offset,
-    slope,
+    read_seed,
+    store_rounded,
 )
 
 
@@ -27,14 +30,6 @@ def keep_larger(
     """The first edge always wins, then only a larger value or the first NaN."""
     wins = valid & ((winner < 0) | (~(value <= best) & (best == best)))
     return tl.where(wins, value, best), tl.where(wins, position, winner)
-
-
-@triton.jit
-def round_to_bfloat16(value: tl.tensor) -> tl.tensor:
-    """To nearest even, by hand: a cast would truncate in Triton's interpreter."""
-    bits = value.to(tl.uint32, bitcast=True)
-    rounded = tl.where(value == value, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000) >> 16
-    return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit
@@ -58,15 +53,13 @@ def finish(
     if residual is not None:
         added = tl.load(residual + at, wanted).to(value.dtype)
         value += tl.full([], residual_gain, value.dtype) * added
-    if out.dtype.element_ty == tl.bfloat16:
-        value = round_to_bfloat16(value)
-    tl.store(out + at, value, wanted)
+    store_rounded(out + at, value, wanted)
 
 
 @triton.jit(
-    do_not_specialize=["count", "heads", "head_vectors", "head_strips", "threshold", "step"],
+    do_not_specialize=DATA,
     do_not_specialize_on_alignment=[
-        "seed", "thresholds", "edge_weight", "score_src", "score_dst", "index", "position", "id_low"
+        "thresholds", "edge_weight", "score_src", "score_dst", "index", "position", "id_low"
     ],
 )  # fmt: skip
 def gather_reduce_kernel(
@@ -74,18 +67,20 @@ def gather_reduce_kernel(
     count: tl.int32,
     index: tl.tensor,
     position: tl.tensor,
-    seed: tl.tensor,
+    seed: tl.int64,
+    seed_at: tl.int64,
     id_low: tl.tensor,
     id_high: tl.tensor,
     thresholds: tl.tensor,
+    threshold_stride: tl.int32,
     threshold: tl.int32,
     step: tl.int64,
-    only_winner: tl.tensor,
     slot_weight: tl.tensor,
-    x: tl.tensor,
     heads: tl.int32,
     head_vectors: tl.int32,
     head_strips: tl.int32,
+    x: tl.tensor,
+    only_winner: tl.tensor,
     score_src: tl.tensor,
     score_dst: tl.tensor,
     row_peak: tl.tensor,
@@ -128,8 +123,8 @@ def gather_reduce_kernel(
     peak, total = tl.full((LANES,), NEGATIVE_INFINITY, REAL), tl.zeros((LANES,), REAL)
     if REDUCE == "softmax":
         of_target = tl.load(score_dst + offset(row, heads) + head)
-    if seed is not None:
-        key = tl.load(seed)
+    if id_low is not None:
+        key = read_seed(seed, seed_at)
 
     # A lane that has run out of edges reads slot 0 and keeps nothing, so no load needs a mask.
     done, longest = 0, tl.max(edges)
@@ -144,9 +139,9 @@ def gather_reduce_kernel(
         for i in tl.static_range(IN_FLIGHT):
             valid, slot, node, message = done + i < edges, slots[i], nodes[i], rows[i].to(REAL)
             place = tl.load(position + slot)
-            if seed is not None:
+            if id_low is not None:
                 keep, weight = draw_mask(
-                    key, id_low, id_high, thresholds, threshold, step, slot,
+                    key, id_low, id_high, thresholds, threshold_stride, threshold, step, slot,
                     row if TRANSPOSED else node, block, valid, PER_COLUMN, REAL,
                 )  # fmt: skip
             else:
@@ -164,7 +159,7 @@ def gather_reduce_kernel(
 
             if REDUCE == "softmax":
                 score = tl.load(score_src + offset(node, heads) + head) + of_target
-                score = tl.where(valid, score * slope(score, negative_slope), NEGATIVE_INFINITY)
+                score = tl.where(valid, activate(score, negative_slope), NEGATIVE_INFINITY)
                 new_peak = tl.maximum(peak, score)
                 carry, share = exp_below(peak, new_peak), exp_below(score, new_peak)
                 peak, total = new_peak, total * carry + share
@@ -226,6 +221,7 @@ def merge_hubs_kernel(
     hub, head = hubs + 3 * tl.where(working, lane // width, 0), column // head_width
     row, begin = tl.load(hub).to(tl.int64), tl.load(hub + 1).to(tl.int64)
     pieces = tl.where(working, tl.load(hub + 2) - tl.load(hub + 1), 0)
+    working &= pieces > 0  # the list is padded
 
     value, winner = tl.zeros((LANES,), REAL), tl.full((LANES,), -1, tl.int32)
     peak, total = tl.full((LANES,), NEGATIVE_INFINITY, REAL), tl.zeros((LANES,), REAL)

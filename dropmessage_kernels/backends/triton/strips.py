@@ -2,7 +2,8 @@
 
 As in the CUDA kernels, a lane works on a strip: the columns of one Philox block that lie in one
 head. Tensors are `[lanes]` or `[lanes, 8]`, built so that a lane stays within one thread and the
-loops need no layout conversion.
+loops need no layout conversion. A constexpr stands on the right of a tensor: on the left,
+Triton 3.8's interpreter makes the result a constexpr too.
 """
 
 import triton
@@ -16,6 +17,12 @@ ROUNDS = tl.constexpr(mask.PHILOX_ROUNDS)
 MULTIPLIER_0, MULTIPLIER_1 = map(tl.constexpr, mask.PHILOX_MULTIPLIERS)
 KEY_STEP_0, KEY_STEP_1 = map(tl.constexpr, mask.PHILOX_KEY_STEPS)
 NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
+
+DATA = [
+    "count", "heads", "head_vectors", "head_strips",
+    "seed", "seed_at", "threshold_stride", "threshold", "step",
+]  # fmt: skip
+"""The kernels' arguments on which nothing is specialised."""
 
 
 @triton.jit
@@ -91,11 +98,20 @@ def philox(
 
 
 @triton.jit
+def read_seed(seed: tl.tensor, seed_at: tl.tensor) -> tl.tensor:
+    """The seed at an address, or `seed` if that is 0: one kernel for a warm-up and a capture."""
+    address = tl.full([], seed_at, tl.int64)
+    stored = tl.load(address.to(tl.pointer_type(tl.int64)), address != 0, 0)
+    return tl.where(address != 0, stored, tl.full([], seed, tl.int64))
+
+
+@triton.jit
 def draw_mask(
     seed: tl.tensor,
     id_low: tl.tensor,
     id_high: tl.tensor,
     thresholds: tl.tensor,
+    threshold_stride: tl.tensor,
     threshold: tl.tensor,
     step: tl.tensor,
     slot: tl.tensor,
@@ -109,7 +125,7 @@ def draw_mask(
     low = tl.load(id_low + slot)
     high = low >> 31 if id_high is None else tl.load(id_high + slot)
     if thresholds is not None:
-        threshold = tl.load(thresholds + source)
+        threshold = tl.load(thresholds + source * threshold_stride)
     else:
         threshold = tl.full(slot.shape, threshold, tl.int32)
     w0, w1, w2, w3 = philox(seed, low, high, block if PER_COLUMN else block * 0, step)
@@ -120,7 +136,8 @@ def draw_mask(
         draws = tl.broadcast_to((w0 << 16)[:, None], (slot.shape[0], BLOCK))
     alive = valid & (threshold < DRAWS)
     keep = (draws >= (threshold.to(tl.uint32) << 16)[:, None]) & alive[:, None]
-    return keep, divide(tl.full(slot.shape, DRAWS, REAL), tl.maximum(DRAWS - threshold, 1).to(REAL))
+    kept_draws = tl.maximum(-threshold + DRAWS, 1).to(REAL)
+    return keep, divide(tl.full(slot.shape, DRAWS, REAL), kept_draws)
 
 
 @triton.jit
@@ -136,6 +153,12 @@ def slope(x: tl.tensor, negative_slope: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def activate(x: tl.tensor, negative_slope: tl.tensor) -> tl.tensor:
+    """leaky_relu, under which -inf stays -inf whatever the slope."""
+    return x * tl.where(x == NEGATIVE_INFINITY, 1, slope(x, negative_slope))
+
+
+@triton.jit
 def exp_below(score: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """exp(score - peak), which is 0 rather than NaN while every score so far is -inf."""
     return tl.exp(score - tl.where(peak == NEGATIVE_INFINITY, 0, peak))
@@ -145,3 +168,13 @@ def exp_below(score: tl.tensor, peak: tl.tensor) -> tl.tensor:
 def inverse(total: tl.tensor) -> tl.tensor:
     """1 / total. A total of 0 only ever divides zeros."""
     return 1 / tl.where(total == 0, 1, total)
+
+
+@triton.jit
+def store_rounded(to: tl.tensor, value: tl.tensor, wanted: tl.tensor) -> None:
+    """Rounds to bfloat16 by hand: a cast would truncate in Triton's interpreter."""
+    if to.dtype.element_ty == tl.bfloat16:
+        bits = value.to(tl.uint32, bitcast=True)
+        rounded = tl.where(value == value, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000) >> 16
+        value = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    tl.store(to, value, wanted)

@@ -1,0 +1,71 @@
+"""The structs of csrc/dropmessage.h, field by field. A test holds them to the header.
+
+A field is a pointer (P), an integer (q), a double (d), or another struct.
+"""
+
+import struct
+
+import torch
+
+DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
+REDUCTIONS = {"sum": 0, "mean": 1, "max": 2, "min": 3, "softmax": 4}
+DESTINATIONS = {"rows": 0, "edges": 1, "dots": 2}
+
+_DECLARED = {
+    "DmCsr": "P ptr index position id_low id_high weight; q rows nodes slots transposed",
+    "DmMask": "q drops seed; P seed_at thresholds; q threshold_stride threshold step per_column; "
+    "P winner",
+    "DmMessages": "DmCsr csr; DmMask mask; P edge_weight; q weight_heads; P x; "
+    "q dtype heads head_width",
+    "DmSoftmax": "P score_src score_dst peak total; d negative_slope",
+    "DmTerms": "P node row edge",
+    "DmGatherReduce": "DmMessages messages; DmSoftmax softmax; q reduce; P out winner residual; "
+    "d gain residual_gain",
+    "DmEdgeDot": "DmMessages messages; DmSoftmax softmax; P y out delta alpha",
+    "DmGated": "DmMessages messages; DmTerms value gate other; d above below; q to; P out",
+    "DmCpu": "P parallel; q threads isa",
+    "DmNarrow": "P values; q value_bytes ends count; P narrow; q compare; P result",
+    "DmSort": "P row node; q rows edges loops ordered; P ptr index position id",
+    "DmWeigh": "P ptr index position; q rows slots; P weight of_row of_node; q real_bytes; P out",
+    "DmCuda": "P stream; q device; P segments; q segment_count; P hubs; q hub_count; "
+    "P piece_value piece_winner piece_peak piece_total; q warps lanes",
+}
+STRUCTS = tuple(_DECLARED)
+
+FUNCTIONS = {
+    "gather_reduce": "DmGatherReduce",
+    "edge_dot": "DmEdgeDot",
+    "gated": "DmGated",
+    "narrow": "DmNarrow",
+    "sort": "DmSort",
+    "weigh": "DmWeigh",
+}
+"""Each takes its struct, then DmCpu or DmCuda. Only the CPU library has the last three."""
+
+
+def fields(name: str) -> dict[str, str]:
+    """The code of each field of a struct, by its path, with inner structs spelled out."""
+    found: dict[str, str] = {}
+    for code, *members in map(str.split, _DECLARED[name].split(";")):
+        for member in members:
+            if code in _DECLARED:
+                found |= {f"{member}.{path}": c for path, c in fields(code).items()}
+            else:
+                found[member] = code
+    return found
+
+
+def _layout(name: str, without: str | None = None) -> struct.Struct:
+    """`without` is the first member, if that is packed apart."""
+    codes = [code for path, code in fields(name).items() if path.partition(".")[0] != without]
+    return struct.Struct("".join(codes))
+
+
+# A call joins three parts: the graph's, which is packed once, the messages' and the function's.
+CSR = _layout("DmCsr")
+MESSAGES = _layout("DmMessages", without="csr")
+GATHER_REDUCE = _layout("DmGatherReduce", without="messages")
+EDGE_DOT = _layout("DmEdgeDot", without="messages")
+GATED = _layout("DmGated", without="messages")
+CPU, CUDA = _layout("DmCpu"), _layout("DmCuda")
+NARROW, SORT, WEIGH = _layout("DmNarrow"), _layout("DmSort"), _layout("DmWeigh")

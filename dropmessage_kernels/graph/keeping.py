@@ -1,0 +1,75 @@
+"""Keeps what is derived from a graph, so that any thread and any stream may use it later."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def current_stream(device: torch.device) -> int:
+    """The raw handle. `torch.cuda.current_stream` takes twenty times as long."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def for_keeps(build: Callable[..., T], *args: Any) -> T:
+    """Builds tensors that a later call may differentiate with, which inference tensors forbid."""
+    if not torch.is_inference_mode_enabled():
+        return build(*args)
+    with torch.inference_mode(False):
+        return build(*args)
+
+
+class Fence:
+    """Orders other streams after those that built a graph's arrays, without stopping the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._on_gpu = device, device.type == "cuda"
+        self._events: dict[int, torch.cuda.Event] = {}  # each building stream's last
+        self._ordered: set[int] = set()  # the streams that come after all of those
+
+    def wait(self) -> None:
+        """Before the current stream reads the arrays. A capture starts on an idle device."""
+        if not self._on_gpu or (stream := current_stream(self.device)) in self._ordered:
+            return
+        if not is_capturing(self.device):
+            ordered = self._ordered
+            for event in list(self._events.values()):
+                torch.cuda.current_stream(self.device).wait_event(event)
+            ordered.add(stream)
+
+    def signal(self) -> None:
+        """After the current stream has been given the work of writing some."""
+        if self._on_gpu:
+            stream = current_stream(self.device)
+            self._events[stream] = torch.cuda.current_stream(self.device).record_event()
+            self._ordered = {stream} if len(self._events) == 1 else set()
+
+    def keep(self, kept: dict[Any, Any], key: Hashable, build: Callable[..., T], *args: Any) -> T:
+        """`kept[key]`, built if it is missing. Two threads may both build it; the first is kept."""
+        if key in kept:
+            return kept[key]
+        if not self._on_gpu:
+            return kept.setdefault(key, for_keeps(build, *args))
+        if is_capturing(self.device):
+            return build(*args)  # only a replay fills it, so it must not be kept
+        self.wait()
+        value = for_keeps(build, *args)
+        self.signal()
+        return kept.setdefault(key, value)
+
+
+class Passing(Fence):
+    """For a graph that lives for one call, on that call's stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._on_gpu = False
+
+    def keep(self, kept: dict[Any, Any], key: Hashable, build: Callable[..., T], *args: Any) -> T:
+        return kept[key] if key in kept else build(*args)

@@ -1,0 +1,95 @@
+"""Wraps any layer's `forward`: it may be given a Graph, and must not cache what a mask made."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..distributed import Shard
+from ..graph import Graph
+from .context import KnownEdges, context
+from .dropping import warn
+
+
+def _feature_caches(layer: Any, inputs: list[Any]) -> list[str]:
+    """The attributes that hold propagated features, like SGConv's `_cached_x`: a cache by name,
+    with a row of floats for each node."""
+    found = []
+    for name, value in layer.__dict__.items():
+        if "cache" in name and isinstance(value, Tensor) and value.is_floating_point():
+            x = next((t for t in inputs if isinstance(t, Tensor) and t.dim() > 1), value)
+            if value.dim() > 1 and value.size(layer.node_dim) == x.size(layer.node_dim):
+                found.append(name)
+    return found
+
+
+def _without_feature_caches(layer: Any, inputs: list[Any], run: Callable[[], Any]) -> Any:
+    """Each training step needs a new mask, and evaluation must see none."""
+    hidden = {name: getattr(layer, name) for name in _feature_caches(layer, inputs)}
+    for name in hidden:
+        setattr(layer, name, None)
+    try:
+        return run()
+    finally:
+        for name in _feature_caches(layer, inputs):
+            setattr(layer, name, None)
+        for name, value in hidden.items():
+            setattr(layer, name, value)
+
+
+def _open_graph(
+    layer: Any, graph: Graph | Shard, names: list[str], args: list[Any], kwargs: dict[str, Any]
+) -> KnownEdges:
+    """Puts the graph's edge_index in its place, and its weights in any `edge_weight`."""
+    if isinstance(graph, Shard):
+        raise NotImplementedError(
+            f"{type(layer).__name__} cannot run on a Shard; only the classes of dm.nn can"
+        )
+    edges, edge_index = graph._plan.edges, graph.edge_index
+    args[:] = [edge_index if value is graph else value for value in args]
+    kwargs.update({name: edge_index for name, value in kwargs.items() if value is graph})
+    if edges.weight is not None and "edge_weight" in names:
+        place, own = names.index("edge_weight"), edges.weight.clone()
+        given = args[place] if place < len(args) else kwargs.get("edge_weight")
+        weight = own if given is None else given * own.view_as(given)
+        if place < len(args):
+            args[place] = weight
+        else:
+            kwargs["edge_weight"] = weight
+    return KnownEdges(edge_index, graph._plan, edges.edge_id, edges.source_id)
+
+
+def wrap_forward(forward: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    """`names` are forward's parameters after `self`."""
+
+    def on_tensors(self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if context.replayed is not None:
+            context.replayed.hops[id(self)] = 0
+        if not self._drops():
+            return forward(self, *args, **kwargs)
+        inputs = [*args, *kwargs.values()]
+        if torch.compiler.is_compiling():
+            return _without_feature_caches(self, inputs, lambda: forward(self, *args, **kwargs))
+        context.propagated = False
+        out = _without_feature_caches(self, inputs, lambda: forward(self, *args, **kwargs))
+        if not context.propagated:
+            warn(f"{type(self).__name__}.forward did not call propagate, so it dropped nothing")
+        return out
+
+    @functools.wraps(forward)
+    def converted_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        known, positional = None, list(args)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, (Graph, Shard)):
+                known = _open_graph(self, value, names, positional, kwargs)
+        if known is None:
+            return on_tensors(self, args, kwargs)
+        outer, context.known = context.known, known
+        try:
+            return on_tensors(self, positional, kwargs)
+        finally:
+            context.known = outer
+
+    return converted_forward
