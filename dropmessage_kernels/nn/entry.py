@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..distributed import Shard
 from ..graph import Graph
+from ..graph.inputs import is_torch_sparse
 from .context import KnownEdges, context
 from .dropping import warn
 
@@ -78,12 +79,16 @@ def wrap_forward(forward: Callable[..., Any], names: list[str]) -> Callable[...,
             warn(f"{type(self).__name__}.forward did not call propagate, so it dropped nothing")
         return out
 
+    untraced = torch._disable_dynamo(on_tensors)
+
     @functools.wraps(forward)
     def converted_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         known, positional = None, list(args)
         for value in (*args, *kwargs.values()):
             if isinstance(value, (Graph, Shard)):
                 known = _open_graph(self, value, names, positional, kwargs)
+            elif is_torch_sparse(value):  # the compiler takes neither that nor a view of it
+                return untraced(self, args, kwargs)
         if known is None:
             return on_tensors(self, args, kwargs)
         outer, context.known = context.known, known

@@ -71,7 +71,8 @@ class Arguments:
 
         self.values = {**given, "edge_index": graph, "adj_t": None, "ptr": None, "size": size}
         self.edge_index = self._read_graph(graph, names, i)
-        target, source = self.edge_index[i], self.edge_index[j]
+        # torch's scatter has a wrong gradient on the CPU for int32 indices.
+        target, source = self.edge_index[i].long(), self.edge_index[j].long()
         size_i, size_j = size[j if size[i] is None else i], size[i if size[j] is None else j]
         self.values.update(edge_index_i=target, edge_index_j=source, index=target)
         self.values.update(size_i=size_i, size_j=size_j, dim_size=size_i)

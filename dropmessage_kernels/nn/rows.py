@@ -16,14 +16,21 @@ def needs_sources(mask: Mask) -> bool:
     return per_node or mask.mode in PER_SOURCE_MODES
 
 
-def mask_messages(layer: Any, messages: Tensor, rows: Rows) -> Tensor:
+def mask_messages(layer: Any, messages: Any, rows: Rows) -> Any:
     if rows.mask.seed is None and rows.weight is None:
         return messages
+    if type(messages) in (tuple, list):  # each gets a mask of its own
+        steps = [rows.mask.at_step(rows.mask.step + (i << 16)) for i in range(len(messages))]
+        masked = [
+            mask_messages(layer, m, Rows(s, *rows[1:]))
+            for m, s in zip(messages, steps, strict=True)
+        ]
+        return type(messages)(masked)
     if not isinstance(messages, Tensor) or not messages.is_floating_point():
         if not layer._drops() and rows.weight is None:
             return messages
         raise TypeError(
-            f"{type(layer).__name__}.message must return one floating-point tensor to be masked, "
+            f"{type(layer).__name__}.message must return floating-point tensors to be masked, "
             f"got {getattr(messages, 'dtype', type(messages).__name__)}"
         )
     by_edge = messages.movedim(layer.node_dim, 0)

@@ -9,75 +9,78 @@ import torch
 from torch import Tensor
 from torch._dynamo.comptime import ComptimeContext, comptime
 
+from ...eager import is_traced
 from .recipe import Recipe, recipe_of
 from .rules import RULES
 from .session import Ends, Session
 
-_answer = [False]  # carries a fact from `comptime`, which returns nothing, into the trace
+_answer: list[int | None] = [None]  # carries a fact from `comptime`, which returns nothing
 
 
 def _inspect(context: ComptimeContext) -> None:
-    proxy: Any = context.get_local("twin").as_proxy()
-    node = proxy.node
-    in_this_graph = node.graph is context.graph() and node.op != "placeholder"
-    _answer[0] = in_this_graph and node.meta["example_value"]._version == 0
+    proxies: Any = context.get_local("tensors").as_proxy()
+    twin = proxies[0].node
+    made_here = twin.graph is context.graph() and twin.op != "placeholder"
+    _answer[0] = sum(p.node.meta["example_value"]._version for p in proxies) if made_here else None
 
 
 @torch.compiler.assume_constant_result
-def _read_answer() -> bool:
+def _read_answer() -> int | None:
     return _answer[0]
 
 
-def _is_untouched(twin: Tensor) -> bool:
-    """Whether nothing has written to it or to a view of it, and no graph break has built it.
+def _count_writes(twin: Tensor, recipe: Recipe) -> int | None:
+    """To a twin, to its recipe's tensors and to views of them. None where that cannot be known:
+    after a graph break, and inside an autograd.Function or a checkpoint.
 
     Dynamo shows a mode no `twin[...] = value`, and makes `_version` a symbol, so this asks its
-    fake tensor.
+    fake tensors.
     """
-    comptime(_inspect)
-    return _read_answer()
+    tensors = [twin, *recipe.tensors()]
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_inspect)
+        return _read_answer()
+    if not is_traced() or any(tensor.is_inference() for tensor in tensors):
+        return None
+    return sum(tensor._version for tensor in tensors)
 
 
 class Traced(Session):
     def __init__(self, ends: Ends, backend: str) -> None:
         super().__init__(ends, backend)
-        self._twins: list[tuple[Tensor, Recipe]] = []
-        self._by_dynamo = torch.compiler.is_dynamo_compiling()
+        self._grad_enabled = torch.is_grad_enabled()
+        self._twins: list[tuple[Tensor, Recipe, int | None]] = []
 
-    def lift(self, nodes: Tensor, end: str, node_dim: int) -> Tensor:
-        twin = nodes.index_select(
-            node_dim, self.ends.source if end == "source" else self.ends.target
-        )
-        # A recipe holds copies, which a later write cannot reach, and which the compiler removes.
-        self._twins.append((twin, recipe_of(nodes.clone(), end, node_dim)))
+    def _pair(self, twin: Tensor, recipe: Recipe) -> Tensor:
+        self._twins.append((twin, recipe, _count_writes(twin, recipe)))
         return twin
 
+    def lift(self, nodes: Tensor, end: str, node_dim: int) -> Tensor:
+        index = self.ends.source if end == "source" else self.ends.target
+        return self._pair(nodes.index_select(node_dim, index), recipe_of(nodes, end, node_dim))
+
     def recipe(self, value: Any) -> Recipe | None:
-        if self._by_dynamo != torch.compiler.is_dynamo_compiling():
-            return None
-        for twin, recipe in self._twins:
+        for twin, recipe, writes in self._twins:
             if value is twin:
-                untouched = _is_untouched(twin) if self._by_dynamo else twin._version == 0
-                return recipe if untouched else None
+                unchanged = writes is not None and _count_writes(twin, recipe) == writes
+                return recipe if unchanged else None
         return None
 
     def shape_after(self, view: Any, recipe: Recipe, args: Any, kwargs: Any) -> tuple[int, ...]:
-        twin = next(twin for twin, known in self._twins if known is recipe)
+        twin = next(twin for twin, known, _ in self._twins if known is recipe)
         return tuple(view(twin, *args, **kwargs).shape)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        found = [self.recipe(value) for value in args] if name in RULES else []
+        applies = name in RULES and torch.is_grad_enabled() == self._grad_enabled
+        found = [self.recipe(value) for value in args] if applies else []
         if all(recipe is None for recipe in found) or kwargs.get("inplace") or "out" in kwargs:
             return func(*args, **kwargs)
         values = [
-            recipe if recipe is not None else value.clone() if isinstance(value, Tensor) else value
-            for recipe, value in zip(found, args, strict=True)
+            value if known is None else known for known, value in zip(found, args, strict=True)
         ]
         result = RULES[name](self, func, *values, **kwargs)
         if isinstance(result, Tensor):
             return result
         twin = func(*args, **kwargs)
-        if result is not None:
-            self._twins.append((twin, result))
-        return twin
+        return twin if result is None else self._pair(twin, result)

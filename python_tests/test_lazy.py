@@ -1,0 +1,200 @@
+"""Whatever a layer's `message` does with its lazy values, the result is stock PyG's."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+from torch.utils.checkpoint import checkpoint
+from torch_geometric.typing import OptTensor
+
+import dropmessage_kernels as dm
+
+from .test_zoo import ALMOST_NONE, run
+
+pytestmark = pytest.mark.filterwarnings("ignore:dm.convert", "ignore:.*builds its message matrix")
+NODES, EDGES, WIDTH = 7, 20, 6
+
+
+class Any(pyg.MessagePassing):
+    """Its message is `body(layer, x_j, x_i, edge features, edge weight)`."""
+
+    def __init__(self, body, **options):
+        super().__init__(**{"node_dim": 0} | options)
+        self.body, self.kept = body, None
+        self.lin, self.att = torch.nn.Linear(WIDTH, WIDTH), torch.nn.Parameter(torch.randn(1, 2, 3))
+
+    def forward(self, x, edge_index, e, w):
+        self.x, self.kept = x * 1, None
+        out = self.propagate(edge_index, x=self.x, e=e * 1, w=w * 1)
+        self.x = None
+        return out if self.kept is None else (out, self.kept * 1)
+
+    def message(self, x_j, x_i, e: OptTensor, w: OptTensor):
+        return self.body(self, x_j, x_i, e, w)
+
+
+def inputs():
+    shapes = {"x": (NODES, WIDTH), "e": (EDGES, WIDTH), "w": (EDGES,)}
+    leaves = {
+        name: torch.randn(shape, dtype=float).requires_grad_() for name, shape in shapes.items()
+    }
+    return {**leaves, "edge_index": torch.randint(NODES, (2, EDGES))}
+
+
+def check(body, backend=None, **options):
+    """Returns the report on the converted layer."""
+    stock, given = Any(body, **options).double(), inputs()
+    ours, built = (dm.convert(copy.deepcopy(stock), 0.3, verbose=False) for _ in range(2))
+    built.register_message_forward_hook(lambda *_: None)
+    torch.compiler.reset()
+    function = backend and torch.compile(ours, backend=backend)
+    torch.testing.assert_close(run(ours, given, function), run(built, given))
+    if not backend:
+        ours.message_dropout = ALMOST_NONE
+        torch.testing.assert_close(run(ours, given), run(stock, given))
+    return dm.explain(ours, **given)[0]
+
+
+def heads(value):
+    return value.view(-1, 2, 3)
+
+
+FUSED = {
+    "scaled": lambda m, j, i, e, w: -(2 * j / 3) * w[:, None],
+    "difference": lambda m, j, i, e, w: (1 - j) - i + e,
+    "gate": lambda m, j, i, e, w: w.unsqueeze(1) * F.leaky_relu(j + e + i, 0.3) * 2,
+    "by head": lambda m, j, i, e, w: heads(j) * heads(e)[:, :, :1] * w.view(-1, 1, 1),
+    "dot": lambda m, j, i, e, w: heads(j) * (heads(i) * heads(j + e)).sum(-1, keepdim=True),
+    "gated dot": lambda m, j, i, e, w: (
+        heads(j) * (heads(i + j + e).relu() * m.att).sum(2)[..., None]
+    ),
+    "score": lambda m, j, i, e, w: heads(j) * (heads(j) * m.att).sum(-1).exp().unsqueeze(-1),
+    "linear": lambda m, j, i, e, w: m.lin(j - i) @ m.lin.weight,
+    "on nodes": lambda m, j, i, e, w: F.dropout(j.tanh(), 0.5, False).contiguous(),
+    "broadcast": lambda m, j, i, e, w: j[:, None] * heads(e)[:, :, :1],
+    "divided": lambda m, j, i, e, w: j / (i.sum(-1, keepdim=True).abs() + 1),
+    "cast": lambda m, j, i, e, w: (j.to(torch.float64) * (w > 0)[:, None]).type_as(i),
+    "used twice": lambda m, j, i, e, w: j + j * 3,
+    "shape": lambda m, j, i, e, w: j.reshape(j.size(0), *j.shape[1:]) * j.new_ones(len(i), 1),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("options", [{}, {"aggr": "mean", "flow": "target_to_source"}], ids=str)
+def test_these_stay_lazy(name, options):
+    assert check(FUSED[name], **options).fused
+
+
+def changes_the_value(m, j, i, e, w):
+    earlier, view = j * 2, heads(j)
+    j.mul_(3)[:, 0] = 1
+    return earlier + view.flatten(1)
+
+
+def assigns(m, j, i, e, w):
+    heads(j)[:, 0] = 0
+    return j
+
+
+def changes_the_nodes(m, j, i, e, w):
+    out = j + e
+    m.x[:, :2].data.zero_()
+    m.x += 1
+    return out
+
+
+def changes_an_operand(m, j, i, e, w):
+    out = j + e
+    e[0] = 5
+    return out
+
+
+def keeps_a_value(m, j, i, e, w):
+    m.kept = j - i
+    return j
+
+
+def keeps_the_message(m, j, i, e, w):
+    m.kept = j * w[:, None]
+    return m.kept
+
+
+def gathers_without_grad(m, j, i, e, w):
+    with torch.no_grad():
+        scale = (j * 2).norm()
+    return j / scale
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+HAZARDS = {
+    "changes the value": changes_the_value,
+    "assigns": assigns,
+    "in-place relu": lambda m, j, i, e, w: F.relu(j + e, inplace=True),
+    "changes the nodes": changes_the_nodes,
+    "changes an operand": changes_an_operand,
+    "keeps a value": keeps_a_value,
+    "keeps the message": keeps_the_message,
+    "used twice": lambda m, j, i, e, w: j * j.sin().mean(0),
+    "in a list": lambda m, j, i, e, w: torch.cat(tensors=[j, i], dim=1),
+    "no grad": gathers_without_grad,
+    "a Function": lambda m, j, i, e, w: Reversed.apply(j),
+    "a checkpoint": lambda m, j, i, e, w: checkpoint(torch.sin, j * 2, use_reentrant=False),
+    "mixes edges": lambda m, j, i, e, w: j.view(WIDTH, -1).cumsum(0).view(-1, WIDTH),
+    "a filter": lambda m, j, i, e, w: j * e,
+}
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_these_are_gathered_and_right(name, backend):
+    row = check(HAZARDS[name], backend)
+    assert not row.fused
+    assert row.reason
+
+
+def test_scripted_code_gets_real_tensors():
+    script = torch.jit.trace(torch.sin, torch.ones(1))
+    assert "compiled code" in check(lambda m, j, i, e, w: script(j)).reason
+
+
+def test_an_error_is_stock_pygs():
+    layer = dm.convert(Any(lambda m, j, i, e, w: j + e[:, :4]).double(), 0.3, verbose=False)
+    with pytest.raises(RuntimeError, match="must match the size"):
+        layer(**inputs())
+
+
+STEPS = [
+    lambda a, b, m, e, w: a + b, lambda a, b, m, e, w: a - b, lambda a, b, m, e, w: a * b,
+    lambda a, b, m, e, w: a + e, lambda a, b, m, e, w: e - a, lambda a, b, m, e, w: a * e,
+    lambda a, b, m, e, w: a * w[:, None], lambda a, b, m, e, w: a.relu(),
+    lambda a, b, m, e, w: F.leaky_relu(a, -0.5), lambda a, b, m, e, w: 0.5 - a * -2,
+    lambda a, b, m, e, w: a * m.lin.bias, lambda a, b, m, e, w: m.lin(a),
+    lambda a, b, m, e, w: (heads(a) * heads(e)[:, :, :1]).flatten(1),
+    lambda a, b, m, e, w: (heads(b) * heads(a).sum(-1, keepdim=True)).view_as(e),
+    lambda a, b, m, e, w: b * a.sum(1)[:, None], lambda a, b, m, e, w: a + m.lin.bias,
+    lambda a, b, m, e, w: (a.view(-1, 3, 2) * e[:, :3, None]).reshape(-1, WIDTH),
+    lambda a, b, m, e, w: a.sigmoid(),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_programs(seed):
+    def body(m, j, i, e, w):
+        choice, values = random.Random(seed).choice, [i, j]
+        for _ in range(1 + seed % 4):
+            values.append(choice(STEPS)(values[-1], choice(values), m, e, w))
+        return values[-1]
+
+    check(body, aggr=["sum", "mean", "sum", "max"][seed // 4 % 4])

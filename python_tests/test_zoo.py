@@ -1,0 +1,146 @@
+"""Each of PyG's layers, converted: against stock PyG, and against its own message matrix."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch_geometric
+import torch_geometric.nn as pyg
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch_geometric.utils import add_self_loops, degree
+
+import dropmessage_kernels as dm
+
+from . import zoo
+
+pytestmark = pytest.mark.filterwarnings("ignore:dm.convert", "ignore:.*builds its message matrix")
+ALMOST_NONE = 1e-7  # takes the dropping path, and rounds to a threshold of 0
+
+
+def run(layer, inputs, function=None):
+    """The outputs, and the gradients of all inputs and parameters."""
+    torch.manual_seed(1)
+    function = layer if function is None else function
+    outs = [out for out in tree_leaves(function(**inputs)) if torch.is_tensor(out)]
+    leaves = [t for t in (*tree_leaves(inputs), *layer.parameters()) if t.requires_grad]
+    losses = [(o.flatten() * torch.arange(o.numel()).cos()).sum() for o in outs if o.requires_grad]
+    return outs, losses and torch.autograd.grad(sum(losses), leaves, materialize_grads=True)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("name", zoo.CLASSES)
+def test_every_layer_of_pyg(name):
+    if name in zoo.NEEDS:
+        pytest.skip(f"needs {zoo.NEEDS[name]}")
+    stock, inputs = zoo.make_layer(name), zoo.make_inputs(name)
+    for module in stock.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    ours, materialised = (dm.convert(copy.deepcopy(stock), 0.3, verbose=False) for _ in range(2))
+    materialised.register_message_forward_hook(lambda *_: None)
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="eager")
+
+    expected, dropped = run(stock, inputs), run(materialised, inputs)
+    assert not torch.allclose(dropped[0][0], expected[0][0])
+    for rate, wanted in ((0.3, dropped), (ALMOST_NONE, expected)):
+        ours.message_dropout = rate
+        assert_close(run(ours, inputs), wanted)
+        assert_close(run(ours, inputs, compiled), wanted)
+
+
+@pytest.mark.skipif(not torch_geometric.__version__.startswith("2.8."), reason="the page is 2.8's")
+def test_the_docs_say_what_is_fused():
+    assert zoo.table() in zoo.PAGE.read_text("utf-8")
+
+
+class Tutorial(pyg.MessagePassing):
+    """A GCN layer that normalises for itself."""
+
+    def __init__(self, width):
+        super().__init__(aggr="add")
+        self.lin = torch.nn.Linear(width, width)
+
+    def forward(self, x, edge_index):
+        edge_index, _ = add_self_loops(edge_index, num_nodes=len(x))
+        factor = degree(edge_index[1], len(x)).rsqrt()
+        return self.propagate(edge_index, x=self.lin(x), norm=factor[edge_index].prod(0))
+
+    def message(self, x_j, norm):
+        return norm.view(-1, 1) * x_j
+
+
+class Bonds(Tutorial):
+    """A molecule layer in OGB's manner: weighted, with the bond's features inside the ReLU."""
+
+    def forward(self, x, edge_index, edge_attr):
+        norm = (degree(edge_index[0], len(x)) + 1).rsqrt()[edge_index].prod(0)
+        return self.propagate(edge_index, x=self.lin(x), edge_attr=edge_attr, norm=norm)
+
+    def message(self, x_j, edge_attr, norm):
+        return norm.view(-1, 1) * torch.nn.functional.relu(x_j + edge_attr)
+
+    def update(self, aggr_out):
+        return aggr_out
+
+
+class Allocations(TorchDispatchMode):
+    """The sizes of the float tensors that operations return in memory of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **kwargs or {})
+        given = [t for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
+        for made in filter(torch.is_tensor, tree_leaves(out)):
+            if made.is_floating_point() and made.layout == torch.strided:
+                self.sizes += [made.numel()] * (
+                    not any(torch._C._is_alias_of(made, t) for t in given)
+                )
+        return out
+
+
+MUST_FUSE = [
+    "LGConv", "SGConv", "SSGConv", "TAGConv", "ChebConv", "ARMAConv", "MixHopConv",
+    "GatedGraphConv", "LEConv", "ClusterGCNConv", "RGCNConv", "GATv2Conv", "TransformerConv",
+    "AGNNConv", "GINEConv", "Tutorial", "Bonds", "GCNConv", "GATConv", "SAGEConv",
+]  # fmt: skip
+NODES, EDGES, WIDTH = 10, 3000, 32
+
+
+def dense_case(name):
+    own = {"Tutorial": (Tutorial, "LGConv"), "Bonds": (Bonds, "GINEConv")}
+    layer = own[name][0](WIDTH) if name in own else zoo.make_layer(name, WIDTH)
+    inputs = zoo.make_inputs(own[name][1] if name in own else name, WIDTH, NODES, EDGES)
+    return dm.convert(layer, 0.3, verbose=False), inputs
+
+
+@pytest.mark.parametrize("name", MUST_FUSE)
+def test_no_message_matrix_is_allocated(name):
+    layer, inputs = dense_case(name)
+    with Allocations() as allocations, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        run(layer, inputs)
+    large = [size for size in allocations.sizes if size >= EDGES * WIDTH // 4]
+    assert len(large) == ("edge_attr" in inputs)  # its gradient
+
+
+@pytest.mark.parametrize("name", ["LEConv", "GATv2Conv", "TransformerConv", "Bonds"])
+def test_the_compiler_removes_the_gathers(name):
+    layer, inputs = dense_case(name)
+    if name == "GATv2Conv":
+        layer.add_self_loops = False  # removing the old ones is a graph break in PyG's own code
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert_close(run(layer, inputs, compiled), run(layer, inputs))
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run(layer, inputs, compiled)
+    large = [e.name for e in profile.function_events if e.self_cpu_memory_usage >= EDGES * WIDTH]
+    assert len(large) == ("edge_attr" in inputs), large
