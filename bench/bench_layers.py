@@ -85,5 +85,5 @@ def bench_fresh(race: Race, device: torch.device, name: str) -> None:
     steps = {label: step_of(model) for label, model in models.items()}
     for step in steps.values():
         step()
-    facts = {"graph": "uniform", "nodes": SMALL_NODES, "edges": SMALL_EDGES}
+    facts: dict[str, Any] = {"graph": "uniform", "nodes": SMALL_NODES, "edges": SMALL_EDGES}
     race(steps, rounds=15, repeats=BATCHES, model=name, **facts)
