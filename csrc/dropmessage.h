@@ -162,10 +162,26 @@ struct DmWeigh {
   void* out;            // Real [slots]
 };
 
+// One direction of a small graph without weights or ids, for float sums: validates, sorts, weighs.
+struct DmPlan {
+  const void* edge_index;  // [2, edges]
+  int64_t value_bytes;     // 4 or 8
+  int64_t edges;
+  int64_t sources;  // as the messages flow
+  int64_t targets;
+  int64_t flipped;  // they flow from row 1 to row 0
+  int64_t transposed;
+  int64_t loops;  // as in DmSort
+  int64_t gcn;    // divide by the root of both ends' in-degree
+  int64_t mean;   // divide by the target's
+  DmCsr* csr;     // the result, then rows + 1 + 6 * slots + targets words for its arrays
+};
+
 DM_API int64_t dm_cpu_best_isa(void);
 DM_API void dm_cpu_advise_huge_pages(void* data, int64_t bytes);
 DM_API const char* dm_cpu_narrow(const DmNarrow*, const DmCpu*);
 DM_API const char* dm_cpu_sort(const DmSort*, const DmCpu*);
+DM_API const char* dm_cpu_plan(const DmPlan*, const DmCpu*);
 DM_API const char* dm_cpu_weigh(const DmWeigh*, const DmCpu*);
 DM_API const char* dm_cpu_gather_reduce(const DmGatherReduce*, const DmCpu*);
 DM_API const char* dm_cpu_edge_dot(const DmEdgeDot*, const DmCpu*);

@@ -27,6 +27,8 @@ _DECLARED = {
     "DmNarrow": "P values; q value_bytes ends count; P narrow; q compare; P result",
     "DmSort": "P row node; q rows edges loops ordered; P ptr index position id",
     "DmWeigh": "P ptr index position; q rows slots; P weight of_row of_node; q real_bytes; P out",
+    "DmPlan": "P edge_index; q value_bytes edges sources targets flipped transposed loops "
+    "gcn mean; P csr",
     "DmCuda": "P stream; q device; P segments; q segment_count; P hubs; q hub_count; "
     "P piece_value piece_winner piece_peak piece_total; q warps lanes",
 }
@@ -39,8 +41,9 @@ FUNCTIONS = {
     "narrow": "DmNarrow",
     "sort": "DmSort",
     "weigh": "DmWeigh",
+    "plan": "DmPlan",
 }
-"""Each takes its struct, then DmCpu or DmCuda. Only the CPU library has the last three."""
+"""Each takes its struct, then DmCpu or DmCuda. Only the CPU library has the planner's."""
 
 
 def fields(name: str) -> dict[str, str]:
@@ -69,3 +72,4 @@ EDGE_DOT = _layout("DmEdgeDot", without="messages")
 GATED = _layout("DmGated", without="messages")
 CPU, CUDA = _layout("DmCpu"), _layout("DmCuda")
 NARROW, SORT, WEIGH = _layout("DmNarrow"), _layout("DmSort"), _layout("DmWeigh")
+PLAN = _layout("DmPlan")

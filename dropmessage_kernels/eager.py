@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
+_PLAIN = frozenset((type(None), bool, int, float, str))  # quicker than isinstance
 _SPECIAL_KEYS = ~functools.reduce(
     operator.or_,
     (
@@ -32,10 +33,11 @@ def is_eager(*values: object) -> bool:
     ):
         return False
     for value in values:
-        if isinstance(value, Tensor) and (
-            type(value) not in _ORDINARY
-            or torch._C._dispatch_keys(value).raw_repr() & _SPECIAL_KEYS
-        ):
+        kind = type(value)
+        if kind is Tensor or kind is Parameter:
+            if torch._C._dispatch_keys(value).raw_repr() & _SPECIAL_KEYS:  # type: ignore[arg-type]
+                return False
+        elif kind not in _PLAIN and isinstance(value, Tensor):
             return False
     return True
 

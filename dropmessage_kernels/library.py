@@ -65,6 +65,7 @@ class CpuLibrary(Library):
             raise UnavailableError("this build of torch has no OpenMP runtime") from error
         self.parallel = ctypes.cast(parallel, ctypes.c_void_p).value
         self.isa_number = ISAS.index(self.isa)
+        self.one_thread = abi.CPU.pack(self.parallel, 1, self.isa_number)
 
     def run(self, name: str, problem: bytes) -> None:
         launch = abi.CPU.pack(self.parallel, torch.get_num_threads(), self.isa_number)
@@ -96,7 +97,7 @@ def cpu_library_for(tensor: Tensor) -> CpuLibrary | None:
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised tensor on `like`'s device, in huge pages if it is a large one on the CPU."""
-    tensor = like.new_empty(shape, dtype=dtype)
+    tensor = like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
     if tensor.nbytes >= 2 * _HUGE_PAGE_BYTES and (library := cpu_library_for(tensor)):
         library.dll.dm_cpu_advise_huge_pages(
             ctypes.c_void_p(tensor.data_ptr()), ctypes.c_int64(tensor.nbytes)

@@ -50,7 +50,9 @@ class Recorder(TorchDispatchMode):
 
 def every_primitive(graph, x, weight, score, rates):
     call = Call(
-        read_graph(graph, None, x)[0], read_mask(0.5, True, "node", 1, 0, 5, x.device), "auto"
+        read_graph(graph, None, x, "auto")[0],
+        read_mask(0.5, True, "node", 1, 0, 5, x.device),
+        "auto",
     )
     gated = gated_sum(call, Terms(x, x), weight, Gate(x, x, None, 1.0, 0.1), mean=True)
     return [

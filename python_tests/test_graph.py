@@ -15,9 +15,12 @@ from torch_geometric import EdgeIndex
 from torch_geometric.utils import add_remaining_self_loops
 
 import dropmessage_kernels as dm
-from dropmessage_kernels.graph import topology
+from dropmessage_kernels.graph import cache, topology
+from dropmessage_kernels.graph.small import SmallEdges
+from dropmessage_kernels.ops.arguments import read_graph
 
 from . import oracle
+from .cases import MODES
 
 SAVED = Path(__file__).with_name("saved")
 
@@ -29,7 +32,8 @@ def unmasked(x, edge_index, weight=None, targets=None):
 
 @pytest.fixture
 def sorts(monkeypatch):
-    """Grows by one with each sort."""
+    """Grows by one with each sort. No graph counts as small meanwhile."""
+    monkeypatch.setattr(cache, "MOST_EDGES", 0)
     calls, sort = [], topology.sort_edges
     monkeypatch.setattr(topology, "sort_edges", lambda *a: calls.append(1) or sort(*a))
     return calls
@@ -181,8 +185,34 @@ def test_an_unchanged_raw_graph_is_sorted_once(sorts):
     assert len(sorts) == 2
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_a_small_graph_gives_what_any_other_would(monkeypatch, seed):
+    torch.manual_seed(seed)
+    options = {"flow": ("source_to_target", "target_to_source")[seed % 2], "message_dropout": 0.3}
+    options |= {"aggr": ("sum", "mean", "max")[seed % 3], "drop_mode": MODES[seed // 20 * 3]}
+    layers = [
+        dm.nn.GCNConv(4, 4, add_self_loops=seed % 5 > 0, **options),
+        dm.nn.GATConv(4, 2, 2, **options),
+        dm.nn.SAGEConv(4, 4, **options),
+    ]
+    x, rows = torch.randn(9, 4, requires_grad=True), 5 + seed % 5
+    edge_index = torch.randint(
+        5, (1 + 3 * seed, 2), dtype=(torch.int32, torch.int64)[seed // 12]
+    ).t()
+    results = []
+    for most in (cache.MOST_EDGES, 0):
+        monkeypatch.setattr(cache, "MOST_EDGES", most)
+        inputs = [x, (x, x[:rows]), (x, x[:rows])]
+        outs = [layer(i, edge_index, seed=1) for layer, i in zip(layers, inputs, strict=True)]
+        assert isinstance(read_graph(edge_index, 9, x, "cpu")[0].edges, SmallEdges) == (most > 0)
+        results.append([outs, torch.autograd.grad(outs, x, outs)])
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("inference", [False, True])
-def test_a_raw_graph_changed_through_numpy_is_never_stale(inference):
+@pytest.mark.parametrize("most_edges", [0, cache.MOST_EDGES])
+def test_a_raw_graph_changed_through_numpy_is_never_stale(monkeypatch, most_edges, inference):
+    monkeypatch.setattr(cache, "MOST_EDGES", most_edges)
     array, weight, x = np.array([[0, 1, 2], [1, 2, 0]]), np.ones(3, "float32"), torch.randn(3, 4)
     conv = dm.nn.APPNP(1, 0.0, normalize=False)
     with torch.inference_mode(inference):
@@ -208,6 +238,7 @@ def test_backward_uses_the_graph_and_seed_that_forward_saw():
 
 @pytest.mark.parametrize("wrap", [lambda edge_index: edge_index, dm.Graph])
 def test_dropped_graphs_are_freed_without_the_garbage_collector(monkeypatch, wrap):
+    monkeypatch.setattr(cache, "MOST_EDGES", 0)
     alive, init = weakref.WeakSet(), topology.Topology.__init__
     monkeypatch.setattr(topology.Topology, "__init__", lambda t, *a: alive.add(t) or init(t, *a))
     conv, x = dm.nn.GCNConv(4, 4, message_dropout=0.5), torch.randn(9, 4)

@@ -323,7 +323,10 @@ def test_layers_share_one_sort_and_one_normalisation(monkeypatch):
         monkeypatch.setattr(
             module, name, lambda *a, f=function: (calls.append(f.__name__), f(*a))[1]
         )
-    model, edge_index = dm.convert(pyg.GCN(WIDTH, 8, 3), 0.5), edges()
+    model, edge_index = (
+        dm.convert(pyg.GCN(WIDTH, 8, 3), 0.5),
+        edges().repeat(1, 60),
+    )  # not a small one
     for _ in range(2):
         model(torch.randn(NODES, WIDTH), edge_index).sum().backward()
     assert sorted(calls) == ["sort_edges"] * 2 + ["weigh_slots"] * 2  # one for each direction

@@ -1,5 +1,6 @@
 // Validates, sorts and weighs edges.
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "parallel.h"
@@ -151,5 +152,48 @@ const char* dm_cpu_sort(const DmSort* op, const DmCpu* cpu) {
 
 const char* dm_cpu_weigh(const DmWeigh* op, const DmCpu* cpu) {
   op->real_bytes == 8 ? dm::weigh<double>(*op, *cpu) : dm::weigh<float>(*op, *cpu);
+  return nullptr;
+}
+
+const char* dm_cpu_plan(const DmPlan* op, const DmCpu* cpu) {
+  const int64_t edges = op->edges, slots = edges + op->loops, targets = op->targets;
+  const int64_t rows = op->transposed ? op->sources : targets;
+  int32_t *ptr = reinterpret_cast<int32_t*>(op->csr + 1), *index = ptr + rows + 1;
+  int32_t *position = index + slots, *id = position + slots, *narrow = id + slots;
+  float *weight = reinterpret_cast<float*>(narrow + 2 * slots), *factor = weight + slots;
+
+  int64_t ends[6];
+  const DmNarrow copy = {op->edge_index, op->value_bytes, 2, edges, narrow, false, ends};
+  dm_cpu_narrow(&copy, cpu);
+  const int from = op->flipped, to = !op->flipped;
+  if (std::min(ends[0], ends[3]) < 0 || ends[3 * from + 1] >= op->sources ||
+      ends[3 * to + 1] >= targets) {
+    return "an index is out of range";
+  }
+
+  const int32_t *source = narrow + from * edges, *target = narrow + to * edges;
+  const int32_t *row = op->transposed ? source : target, *node = op->transposed ? target : source;
+  const DmSort sort = {row, node, rows, edges, op->loops, false, ptr, index, position, id};
+  if (const char* error = dm_cpu_sort(&sort, cpu)) return error;
+
+  DmCsr& csr = *op->csr = {};
+  csr.ptr = ptr, csr.index = index, csr.position = position, csr.id_low = op->loops ? id : position;
+  csr.rows = rows, csr.nodes = op->transposed ? targets : op->sources, csr.slots = slots;
+  csr.transposed = op->transposed;
+  if (!op->gcn && !op->mean) return nullptr;
+
+  for (int64_t t = 0; t < targets; ++t) factor[t] = t < op->loops;
+  for (int64_t e = 0; e < edges; ++e) factor[target[e]] += !op->loops || source[e] != target[e];
+  for (int64_t t = 0; t < targets; ++t) {
+    factor[t] = factor[t] == 0 ? 0 : 1 / (op->gcn ? std::sqrt(factor[t]) : factor[t]);
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int32_t s = ptr[r]; s < ptr[r + 1]; ++s) {
+      const float of_target = factor[op->transposed ? index[s] : r];
+      weight[s] = op->gcn ? of_target * factor[op->transposed ? r : index[s]] : of_target;
+      if (op->gcn && op->mean) weight[s] *= of_target * of_target;
+    }
+  }
+  csr.weight = weight;
   return nullptr;
 }

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from ..eager import is_eager
+from ..library import cpu_library_for
 from .edges import Edges, RawEdges
 from .form import PLAIN
 from .keeping import for_keeps, is_capturing
 from .plan import Plan
 from .planner import same_indices
+from .small import MOST_EDGES, MOST_NODES, find_small
 from .topology import Diagonal, Topology, copy_topology, own_copy
 
 KEPT_PER_STORAGE = 4
@@ -107,13 +109,22 @@ def find_edges(raw: RawEdges, size: tuple[int, int]) -> Edges:
     return _by_address.get(_address(raw, size)) or _by_content(raw, size)
 
 
-def plan_for(raw: RawEdges, sources: int, targets: int) -> Plan:
+def plan_for(raw: RawEdges, sources: int, targets: int, backend: str | None = None) -> Plan:
     """Swaps a caller's tensors for their private copies, unless they are being traced.
 
     Forward and backward then share one comparison, and see one graph whatever happens in between.
+    `backend` is the only one that will be given the plan, if that is known.
     """
-    edges = _by_content(raw, (sources, targets)) if is_eager(*raw) else raw
-    return Plan(edges, PLAIN, sources, targets, raw.edge_index.shape[1])
+    edge_index, weight, edge_id, source_id = raw
+    rows, count = edge_index.shape
+    if not is_eager(*raw):
+        return Plan(raw, PLAIN, sources, targets, count)
+    bare = rows == 2 and weight is None and edge_id is None and source_id is None
+    small = bare and 0 < count <= MOST_EDGES and sources <= MOST_NODES and targets <= MOST_NODES
+    if small and backend in ("auto", "cpu") and (library := cpu_library_for(edge_index)):
+        edges = find_small(edge_index, (sources, targets), library)
+        return Plan(edges, PLAIN, sources, targets, count)
+    return Plan(_by_content(raw, (sources, targets)), PLAIN, sources, targets, count)
 
 
 def diagonal_plan(

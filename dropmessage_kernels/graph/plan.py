@@ -8,19 +8,20 @@ from .form import Form
 
 
 class Plan(NamedTuple):
-    edges: Any  # Edges; under a tracer also RawEdges or SortedEdges
+    edges: Any  # Edges or SmallEdges; under a tracer also RawEdges or SortedEdges
     form: Form
     sources: int  # as the messages flow
     targets: int
     positions: int  # the length of a per-edge tensor: the edges, then the form's self-loops
 
     def in_form(self, form: Form) -> "Plan":
-        edges, old, sources, targets, _ = self
+        edges, old, sources, targets, positions = self
         if form.flipped != old.flipped:
             sources, targets = targets, sources
-        smaller = min if type(sources) is int and type(targets) is int else torch.sym_min
-        loops = smaller(sources, targets) if form.loops else 0
-        return Plan(edges, form, sources, targets, edges.edge_index.shape[1] + loops)
+        if bool(form.loops) != bool(old.loops):
+            smaller: Any = min if type(sources) is int and type(targets) is int else torch.sym_min
+            positions = positions + smaller(sources, targets) * (1 if form.loops else -1)
+        return Plan(edges, form, sources, targets, positions)
 
     def unweighted(self) -> "Plan":
         flipped, weighted, loops, _, gcn = self.form

@@ -14,6 +14,7 @@ from ..backends.interface import REAL, Call, real_dtype
 from ..distributed import Shard, seed_for
 from ..graph.plan import Plan
 from ..mask import Seed
+from ..ops.linear import gather_reduce
 from ..ops.message import reduce_messages
 from .context import KnownEdges, context
 from .layer_graph import LayerGraph, list_edges, source_side
@@ -37,6 +38,11 @@ class Hop(NamedTuple):
 
     def weighted(self, weight: Tensor | None) -> "Hop":
         return Hop(self.call, weight, *self[2:])
+
+    def takes_residual(self, x: Tensor, residual: Tensor) -> bool:
+        """Whether the kernel that sends `x` can add this as it writes each row."""
+        fits = residual.dtype == x.dtype and residual.shape == (self.call.plan.targets, x.shape[-1])
+        return fits and self.reduce in ("sum", "mean")
 
     def sources(self, x: Tensor) -> Tensor:
         """The rows that the edges come from, with those of other ranks."""
@@ -84,11 +90,17 @@ class Fused(Masked):
         return None
 
     def _hop_along(
-        self, graph: LayerGraph, plan: Plan, weight: Tensor | None, reduce: str | None, seed: Seed
+        self,
+        graph: LayerGraph,
+        plan: Plan,
+        weight: Tensor | None,
+        reduce: str | None,
+        seed: Seed,
+        x: Tensor,
     ) -> Hop:
         if graph.shard is not None:
             seed = seed_for(graph.shard, seed, self._rate, self.training)
-        mask = self._draw_mask(seed, plan.sources, plan.edges.edge_index.device)
+        mask = self._draw_mask(seed, plan.sources, x.device)
         return Hop(Call(plan, mask, self.backend), weight, reduce, graph.shard)
 
     def _send(self, hop: Hop, x: Any) -> Tensor:
@@ -103,6 +115,15 @@ class Fused(Masked):
         shares_ties = reduce in ("max", "min") and not (_is_weighted(hop) or self._drops())
         rows = rows if shard is None else shard.gather(rows)
         return reduce_messages(call, rows, weight, reduce, shares_ties)
+
+    def _send_onto(
+        self, hop: Hop, x: Tensor, gain: float, residual: Tensor, residual_gain: float
+    ) -> Tensor:
+        """gain * the aggregated messages + residual_gain * residual, in one kernel."""
+        self._note_fused(hop.call.plan.positions, x)
+        weight = None if hop.weight is None else hop.weight.to(real_dtype(x.dtype))
+        gains: Any = {"gain": gain, "residual_gain": residual_gain, "mean": hop.reduce == "mean"}
+        return gather_reduce(hop.call, hop.sources(x), weight, None, residual, **gains)
 
     def _send_through_propagate(self, hop: Hop, x: Any) -> Tensor:
         (plan, mask, _), weight, rows = hop.call, hop.weight, source_side(x)

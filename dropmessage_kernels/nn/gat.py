@@ -64,10 +64,10 @@ class GATConv(Fused, pyg.GATConv):
         if inputs.dim() != 2:
             raise ValueError(f"GATConv takes x of shape [N, F], got {list(inputs.shape)}")
         graph = read_layer_graph(
-            edge_index, x, None, size, self.flow != "source_to_target", 0, False
+            edge_index, x, None, size, self.flow != "source_to_target", 0, self.backend, False
         )
         plan = _looped(graph.plan, self.add_self_loops)
-        hop = self._hop_along(graph, plan, None, self._reduction(inputs, graph), seed)
+        hop = self._hop_along(graph, plan, None, self._reduction(inputs, graph), seed, inputs)
         if self.lin_edge is None:
             edge_attr = None
         elif edge_attr is None and is_sparse(edge_index):
@@ -204,7 +204,7 @@ class InputGATConv(Dropping):
         check_features(x)
         check_shape(x, "x", (x.shape[0], self.in_channels))
         self._refuse_tracing()
-        graph = read_layer_graph(edge_index, x, None, None, False, 0, weighted=False)
+        graph = read_layer_graph(edge_index, x, None, None, False, 0, self.backend, weighted=False)
         plan, score = _looped(graph.plan, self.add_self_loops), x @ self.att.t()
         check_shape(score, "the targets' scores", (plan.targets, self.heads))
         if graph.shard is not None:

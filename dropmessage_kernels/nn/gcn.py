@@ -12,7 +12,6 @@ from ..backends.interface import real_dtype
 from ..eager import is_eager
 from ..graph.inputs import is_sparse_class
 from ..mask import Seed
-from ..ops.linear import gather_reduce
 from .fused import Fused, Hop, check_linear, promoted
 from .layer_graph import LayerGraph, list_edges, read_layer_graph
 from .normalisation import FirstGraph, migrate_first_graph, normalise
@@ -49,7 +48,7 @@ class Normalising(Fused):
             return cache.read(x, self.node_dim), False
         if cache is not None:
             graph, weight = cache if isinstance(cache, (tuple, list)) else (cache, None)
-        read = read_layer_graph(graph, x, weight, None, flipped, self.node_dim)
+        read = read_layer_graph(graph, x, weight, None, flipped, self.node_dim, None)
         if cache is None and self.cached and read.shard is None:
             setattr(self, name, FirstGraph(read, self._fill(), read.weight_dtype or x.dtype))
         return read, cache is not None
@@ -70,7 +69,7 @@ class Normalising(Fused):
             raw = not normalised
         else:
             flipped = self.flow == "target_to_source"
-            read = read_layer_graph(graph, x, weight, None, flipped, self.node_dim)
+            read = read_layer_graph(graph, x, weight, None, flipped, self.node_dim, self.backend)
         reduce, dtype = self._reduction(x, read), read.weight_dtype
         as_tensor = as_tensor or reduce is None
         if raw:
@@ -80,7 +79,7 @@ class Normalising(Fused):
             plan, weight = read.weights_as_tensor(real_dtype(x.dtype))[:2]
         else:
             plan, weight = read.plan, None
-        return self._hop_along(read, plan, weight, reduce, seed), dtype
+        return self._hop_along(read, plan, weight, reduce, seed, x), dtype
 
 
 class GCNConv(Normalising, pyg.GCNConv):
@@ -172,16 +171,10 @@ class APPNP(Normalising, pyg.APPNP):
 
     def _teleport(self, hop: Hop, x: Tensor, start: Tensor) -> Tensor:
         """One hop, mixed with the input. The kernel does the mixing where it can."""
-        plan, alpha = hop.call.plan, self.alpha
-        linear = hop.reduce in ("sum", "mean")
-        if not linear or isinstance(alpha, Tensor) or start.shape[0] != plan.targets:
+        alpha = self.alpha
+        if isinstance(alpha, Tensor) or not hop.takes_residual(x, start):
             return self._send(hop, x) * (1 - alpha) + alpha * start
-        self._note_fused(plan.positions, x)
-        weight = None if hop.weight is None else hop.weight.to(real_dtype(x.dtype))
-        gains: dict[str, Any] = {"gain": 1.0 - float(alpha), "residual_gain": float(alpha)}
-        return gather_reduce(
-            hop.call, hop.sources(x), weight, None, start, mean=hop.reduce == "mean", **gains
-        )
+        return self._send_onto(hop, x, 1.0 - float(alpha), start, float(alpha))
 
 
 class DAGNN(Normalising):

@@ -73,7 +73,13 @@ def _settle_size(rows: list[Any], *stated: Any) -> list[Any]:
 
 
 def _read_tensors(
-    graph: Any, like: Tensor, rows: list[Any], weight: Tensor | None, size: Any, weighted: bool
+    graph: Any,
+    like: Tensor,
+    rows: list[Any],
+    weight: Tensor | None,
+    size: Any,
+    weighted: bool,
+    backend: str | None,
 ) -> LayerGraph:
     kind, dtype = "edges", getattr(weight, "dtype", None)
     if size is not None:
@@ -100,7 +106,7 @@ def _read_tensors(
     first, second = rows
     pair = (second if first is None else first, first if second is None else second)
     sources, targets = pair if size is None else read_size(pair) or pair
-    plan = plan_for(RawEdges(edge_index, constant, None, None), sources, targets)
+    plan = plan_for(RawEdges(edge_index, constant, None, None), sources, targets, backend)
     return LayerGraph(plan, weight, kind, dtype)
 
 
@@ -111,6 +117,7 @@ def read_layer_graph(
     size: Any,
     flipped: bool,
     node_dim: int,
+    backend: str | None,
     weighted: bool = True,
 ) -> LayerGraph:
     """Without `weighted`, the graph's own weights and values are not read."""
@@ -123,7 +130,7 @@ def read_layer_graph(
     rows = rows[::-1] if flipped else rows  # in the order of edge_index's rows
 
     if not isinstance(graph, (Graph, Shard)):
-        read = _read_tensors(graph, like, rows, weight, size, weighted)
+        read = _read_tensors(graph, like, rows, weight, size, weighted, backend)
         return read.with_edges(read.plan.in_form(Form(True)), read.weight) if flipped else read
 
     shard = None

@@ -96,9 +96,10 @@ class Masked(Dropping, MessagePassing):
     def _why_not_aggregated(self) -> str | None:
         if type(self).aggregate is not MessagePassing.aggregate or "aggregate" in self.__dict__:
             return "it overrides aggregate"
-        if type(self.aggr_module) not in REDUCTIONS:
+        aggregation: Any = self._modules.get("aggr_module")
+        if type(aggregation) not in REDUCTIONS:
             return f"the kernels do not have aggr={self.aggr}"
-        if self.aggr_module._forward_hooks or self.aggr_module._forward_pre_hooks:
+        if aggregation._forward_hooks or aggregation._forward_pre_hooks:
             return "its aggregation has hooks"
         return None
 

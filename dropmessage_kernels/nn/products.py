@@ -53,7 +53,7 @@ class _Products(TorchFunctionMode):
         by_node = x.movedim(-2, 0)
         if matrix.layout == torch.sparse_coo:
             matrix = matrix.coalesce()
-        plan, values = read_graph(matrix, None, rows := by_node.flatten(1))
+        plan, values = read_graph(matrix, None, rows := by_node.flatten(1), self.layer.backend)
         assert values is not None
         values = values if values.is_floating_point() else values.to(x.dtype)
         weight = read_weight(values, "the sparse graph's values", rows, plan.positions)

@@ -10,11 +10,7 @@ from torch_geometric.nn import aggr
 
 from ..backends.interface import REAL, Call
 from ..eager import is_traced
-from ..graph.cache import plan_for
-from ..graph.edges import RawEdges
-from ..graph.form import Form
 from ..graph.inputs import is_sparse, read_adjacency
-from ..graph.plan import Plan
 from ..mask import Mask
 from .context import KnownEdges, Rows
 from .lazy.algebra import weigh
@@ -34,10 +30,6 @@ _NOT_GATHERED = ("edge_index_i", "edge_index_j", "size_i", "size_j")
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
-def _is_gathered(name: str) -> bool:
-    return name.endswith(("_i", "_j")) and name not in _NOT_GATHERED
-
-
 class Arguments:
     """All that the stages of one call may ask for by name."""
 
@@ -51,13 +43,13 @@ class Arguments:
         known: KnownEdges | None,
     ) -> None:
         self.layer, self.known = layer, known
-        self.wanted = {stage: layer.inspector.get_params(stage) for stage in stages}
+        self.wanted = {stage: layer.inspector.get_signature(stage).param_dict for stage in stages}
         i, j = (1, 0) if layer.flow == "source_to_target" else (0, 1)
         size = layer._check_input(graph, size)
         self.nodes: dict[str, Any] = {}  # what each gathered argument is gathered from
-        names = [parameter.name for stage in stages for parameter in self.wanted[stage]]
+        names = [name for stage in stages for name in self.wanted[stage]]
         for name in names:
-            if _is_gathered(name):
+            if name.endswith(("_i", "_j")) and name not in _NOT_GATHERED:
                 self._find_nodes(name, given.get(name[:-2]), size, j if name[-1] == "j" else i)
         if known is not None and known.plan is not None:
             own = (known.plan.sources, known.plan.targets)
@@ -70,15 +62,12 @@ class Arguments:
             size = list(own)
 
         self.values = {**given, "edge_index": graph, "adj_t": None, "ptr": None, "size": size}
-        self.edge_index = self._read_graph(graph, names, i)
-        # torch's scatter has a wrong gradient on the CPU for int32 indices.
-        target, source = self.edge_index[i].long(), self.edge_index[j].long()
+        edge_index = self._read_graph(graph, names, i)
         size_i, size_j = size[j if size[i] is None else i], size[i if size[j] is None else j]
-        self.values.update(edge_index_i=target, edge_index_j=source, index=target)
         self.values.update(size_i=size_i, size_j=size_j, dim_size=size_i)
         # Aggregating holds the targets to size_i. Nothing but a gather holds the sources to theirs.
         targets = size_i if "aggregate" in stages else size[i]
-        self.ends = Ends(source, target, size[j], targets, self._make_plan)
+        self.ends = Ends(edge_index, i == 0, size[j], targets, layer.backend, known)
 
     def _find_nodes(self, name: str, data: Any, size: list[int | None], end: int) -> None:
         if isinstance(data, (tuple, list)):
@@ -109,34 +98,30 @@ class Arguments:
             unused = name == "edge_attr" and is_vector and (isinstance(graph, Tensor) or not plain)
             if self.values.get(name) is None:
                 self.values[name] = None if unused else values
-        return edge_index.long()
+        return edge_index
 
-    def _make_plan(self) -> Plan:
-        flipped, known = self.layer.flow != "source_to_target", self.known
-        if known is not None and known.plan is not None:
-            return known.plan.in_form(Form(flipped, False))
-        ids = (None, None) if known is None else (known.edge_id, known.source_id)
-        size: Any = (self.ends.sources, self.ends.targets)[:: -1 if flipped else 1]
-        plan = plan_for(RawEdges(self.edge_index, None, *ids), *size)
-        return plan.in_form(Form(True)) if flipped else plan
+    def _value(self, name: str, default: Any) -> Any:
+        if name in ("index", "edge_index_i"):
+            return self.ends.target
+        return self.ends.source if name == "edge_index_j" else self.values.get(name, default)
 
     def of(self, stage: str, session: Session | None = None) -> dict[str, Any]:
         """A stage's keywords. Node tensors are lazy in a session, and gathered without one."""
         keywords, layer = {}, self.layer
-        for name, *_, default in self.wanted[stage]:
+        for name, parameter in self.wanted[stage].items():
             nodes = self.nodes.get(name)
             if not isinstance(nodes, Tensor):
-                keywords[name] = nodes if name in self.nodes else self.values.get(name, default)
+                keywords[name] = (
+                    nodes if name in self.nodes else self._value(name, parameter.default)
+                )
                 if keywords[name] is inspect.Parameter.empty:
                     raise TypeError(f"{type(layer).__name__}.{stage} needs the argument {name}")
                 continue
-            end, index = (
-                ("source", self.ends.source) if name[-1] == "j" else ("target", self.ends.target)
-            )
-            if session is not None and _can_stay(nodes, index, session):
+            end = "source" if name[-1] == "j" else "target"
+            if session is not None and _can_stay(nodes, session):
                 keywords[name] = session.lift(nodes, end, layer.node_dim)
             else:
-                keywords[name] = layer._index_select(nodes, index)
+                keywords[name] = layer._index_select(nodes, getattr(self.ends, end))
         return keywords
 
     def rows(self, mask: Mask) -> Rows:
@@ -145,10 +130,11 @@ class Arguments:
         return Rows(mask, self.ends.source, *ids)
 
 
-def _can_stay(nodes: Tensor, index: Tensor, session: Session) -> bool:
-    usual = nodes.dtype in REAL and nodes.layout == torch.strided and nodes.device == index.device
+def _can_stay(nodes: Tensor, session: Session) -> bool:
+    device = session.ends.edge_index.device
+    usual = nodes.dtype in REAL and nodes.layout == torch.strided and nodes.device == device
     ordinary = isinstance(session, Traced) or type(nodes) in _ORDINARY
-    return usual and ordinary and all(length != 0 for length in nodes.shape)
+    return usual and ordinary and 0 not in nodes.shape
 
 
 def _run(arguments: Arguments, stage: str) -> tuple[Any, Session | None]:
@@ -156,12 +142,12 @@ def _run(arguments: Arguments, stage: str) -> tuple[Any, Session | None]:
     layer = arguments.layer
     method = getattr(layer, stage)
     if is_traced():
-        traced = Traced(arguments.ends, layer.backend)
+        traced = Traced(arguments.ends)
         keywords = arguments.of(stage, traced)
         with traced:
             return method(**keywords), traced
     if stage not in layer._escapes:
-        session = Eager(arguments.ends, layer.backend)
+        session = Eager(arguments.ends)
         try:
             keywords = arguments.of(stage, session)
             with session:
@@ -224,7 +210,7 @@ def _aggregate_built(arguments: Arguments, messages: Any, mask: Mask, reduce: st
     layer = arguments.layer
     if mask.seed is not None and isinstance(messages, Tensor) and messages.dtype in REAL:
         recipe = recipe_of(messages, "edge", layer.node_dim)
-        fits = messages.shape[layer.node_dim] == arguments.ends.source.shape[0]
+        fits = messages.shape[layer.node_dim] == arguments.ends.count
         if fits and reduce is not None and _why_not_reduced(arguments, recipe, reduce) is None:
             return _reduce(arguments, recipe, mask, reduce)
     masked = mask_messages(layer, messages, arguments.rows(mask))
@@ -243,7 +229,7 @@ def propagate(arguments: Arguments, mask: Mask) -> Any:
         del messages
         reason = _finish(session, layer, recipe.width - 1)
         if reason is None:
-            layer._note_fused(arguments.ends.source.shape[0], out, layer.node_dim)
+            layer._note_fused(arguments.ends.count, out, layer.node_dim)
     else:
         if session is not None:
             session.force(messages, reason or "its message is not one tensor")

@@ -53,7 +53,7 @@ def check_reduce(reduce: str) -> None:
 
 
 def read_graph(
-    graph: Any, size: Size, x: Tensor, targets: int | None = None
+    graph: Any, size: Size, x: Tensor, backend: str, targets: int | None = None
 ) -> tuple[Plan, Tensor | None]:
     """Checks `x`, and returns the plan that it is sent along and the values of a sparse matrix.
 
@@ -81,7 +81,7 @@ def read_graph(
         )
     if plan is None:
         assert targets is not None
-        plan = plan_for(RawEdges(edge_index, None, None, None), sources, targets)
+        plan = plan_for(RawEdges(edge_index, None, None, None), sources, targets, backend)
     return plan, values
 
 

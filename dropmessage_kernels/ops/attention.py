@@ -160,7 +160,7 @@ def drop_attention(
     if x.dim() != 3:
         raise ValueError(f"x must have shape [N, H, F], got {list(x.shape)}")
     check_backend(backend)
-    plan, _ = read_graph(graph, size, x)
+    plan, _ = read_graph(graph, size, x, backend)
     for name, score, nodes in (
         ("score_src", score_src, plan.sources),
         ("score_dst", score_dst, plan.targets),

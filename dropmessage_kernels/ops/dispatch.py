@@ -12,14 +12,20 @@ from torch._C._profiler import _RecordFunctionFast
 from ..backends.interface import Call
 from ..eager import is_eager, is_transformed
 from ..graph.edges import Edges
+from ..graph.small import SmallEdges
 from .primitive import PRIMITIVES
 from .traced import NAMESPACE, run_traced
 from .transforms import run_transformed
 
+_RESOLVED = (Edges, SmallEdges)
+
 
 def run(name: str, *inputs: Any) -> Any:
     call: Call = inputs[-1]
-    if not is_eager(*inputs, *call.mask) or type(call.plan.edges) is not Edges:
+    if (
+        not is_eager(*inputs, call.mask.seed, call.mask.thresholds)
+        or type(call.plan.edges) not in _RESOLVED
+    ):
         return run_transformed(name, inputs) if is_transformed() else run_traced(name, inputs)
     primitive = PRIMITIVES[name]
     differentiated = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)

@@ -36,7 +36,7 @@ def edge_dot(
     """
     check_backend(backend)
     check_features(y, "y")
-    plan, _ = read_graph(graph, size, x, y.shape[0])
+    plan, _ = read_graph(graph, size, x, backend, y.shape[0])
     check_tensor(y, "y", (x.dtype,), x.device)
     check_shape(y, "y", (plan.targets, *x.shape[1:]))
     call = Call(plan.unweighted(), KEEP_ALL, backend)

@@ -77,7 +77,9 @@ class GatherReduce(Primitive):
         if needs[0]:
             back = not ctx.transposed
             grad_x = run("gather_reduce", grad, weight, None, winner, gain, 0.0, mean, back, call)
-        grad_residual = grad * ctx.residual_gain if needs[2] else None
+        grad_residual = None
+        if needs[2]:
+            grad_residual = grad if ctx.residual_gain == 1 else grad * ctx.residual_gain
         return grad_x, grad_weight, grad_residual, None, None, None, None, None, None
 
     @staticmethod

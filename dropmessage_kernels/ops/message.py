@@ -77,7 +77,7 @@ def drop_message(
     if reduce not in REDUCTIONS or backend != "auto":
         check_reduce(reduce)
         check_backend(backend)
-    plan, values = read_graph(graph, size, x)
+    plan, values = read_graph(graph, size, x, backend)
     weight = None
     if edge_weight is not None:
         weight = read_weight(edge_weight, "edge_weight", x, plan.positions)

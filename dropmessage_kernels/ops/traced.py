@@ -58,9 +58,9 @@ def unflatten(flat: Sequence[Any], resolve: bool = False) -> tuple[Any, ...]:
     """A primitive's inputs, from the default overload's arguments."""
     own, graph, mask = flat[:-RAW_LENGTH], flat[-RAW_LENGTH:-_MASK_LENGTH], flat[-_MASK_LENGTH:]
     raw, size = RawEdges(*graph[:4]), (graph[4], graph[5])
-    plan = Plan(find_edges(raw, size) if resolve else raw, PLAIN, *size, 0).in_form(
-        Form(*graph[6:])
-    )
+    plan = Plan(
+        find_edges(raw, size) if resolve else raw, PLAIN, *size, raw.edge_index.shape[1]
+    ).in_form(Form(*graph[6:]))
     return (*own, Call(plan, Mask(*mask[:-1]), mask[-1]))
 
 

@@ -9,18 +9,34 @@ from torch import Tensor
 
 from ...backends.interface import REAL
 from ...ops.gated import Gate, Terms
-from .recipe import Recipe
+from .recipe import Recipe, shaped
 
 Change = Callable[[Tensor], Tensor]
-Number = (int, float)
 
 
 def _each(terms: Any, change: Change) -> Terms:
     return Terms(*[None if term is None else change(term) for term in terms[:3]])
 
 
-def _with(recipe: Recipe, **changed: Any) -> Recipe:
-    return Recipe(**{**dict(zip(Recipe._fields, recipe, strict=True)), **changed})
+def _with(
+    recipe: Recipe,
+    value: Terms | None = None,
+    columns: tuple[int, ...] | None = None,
+    dtype: torch.dtype | None = None,
+    gate: Gate | None = None,
+    weight: Tensor | None = None,
+    other: Terms | None = None,
+) -> Recipe:
+    """Like `_replace`, which is slower and which the compiler does not always follow."""
+    return Recipe(
+        value or recipe.value,
+        recipe.columns if columns is None else columns,
+        recipe.axis,
+        dtype or recipe.dtype,
+        gate or recipe.gate,
+        recipe.weight if weight is None else weight,
+        other or recipe.other,
+    )
 
 
 def _everywhere(recipe: Recipe, change: Change, **changed: Any) -> Recipe:
@@ -49,6 +65,8 @@ def reshape(recipe: Recipe, shape: tuple[int, ...]) -> Recipe | None:
 
 def _broadcast(recipe: Recipe, columns: tuple[int, ...]) -> Recipe | None:
     """To the columns that it has together with others of its rank."""
+    if columns == recipe.columns:
+        return recipe
     if any(a != b and a != 1 and b != 1 for a, b in zip(recipe.columns, columns, strict=True)):
         return None
     wide = tuple([b if a == 1 else a for a, b in zip(recipe.columns, columns, strict=True)])
@@ -57,9 +75,7 @@ def _broadcast(recipe: Recipe, columns: tuple[int, ...]) -> Recipe | None:
     if not recipe.is_sum or recipe.value.edge is not None:
         return None
     old = recipe.columns
-    return _everywhere(
-        recipe, lambda term: term.reshape(-1, *old).expand(-1, *wide).flatten(1), columns=wide
-    )
+    return _everywhere(recipe, lambda term: shaped(term, old).expand(-1, *wide), columns=wide)
 
 
 def _align(recipe: Recipe, tensor: Tensor, edges: int) -> tuple[Recipe, Tensor] | None:
@@ -78,10 +94,6 @@ def _align(recipe: Recipe, tensor: Tensor, edges: int) -> tuple[Recipe, Tensor] 
         return None
     widened = _broadcast(promoted, tuple(tensor.shape[1:]))
     return None if widened is None else (widened, tensor.to(dtype))
-
-
-def _as_row(tensor: Tensor, recipe: Recipe) -> Tensor:
-    return tensor.expand(1, *recipe.columns).reshape(1, -1)
 
 
 def weigh(recipe: Recipe, weight: Tensor) -> Recipe | None:
@@ -116,13 +128,13 @@ def multiply_tensor(recipe: Recipe, tensor: Tensor, edges: int, targets: int) ->
             return None
         heads = math.prod(recipe.columns[:varying])
         if heads == 1 or heads < recipe.width or recipe.columns[-1] == 1:
-            return weigh(recipe, tensor.reshape(edges, heads))
-        other = Terms(edge=tensor.reshape(edges, heads))
+            return weigh(recipe, shaped(tensor, (heads,)))
+        other = Terms(edge=tensor)
     elif recipe.value.edge is None:
-        row = _as_row(tensor, recipe)
-        return _with(recipe, value=_each(recipe.value, lambda term: term * row))
+        columns = recipe.columns
+        return _with(recipe, value=_each(recipe.value, lambda t: shaped(t, columns) * tensor))
     else:
-        other = Terms(target=_as_row(tensor, recipe).expand(targets, -1))
+        other = Terms(target=tensor.expand(targets, *recipe.columns))
     return _with(recipe, other=other) if recipe.other is None else None
 
 
@@ -148,8 +160,9 @@ def add_recipes(a: Recipe, b: Recipe) -> Recipe | None:
     pair = _together(a, b) if a.is_sum and b.is_sum else None
     if pair is None:
         return None
+    columns = pair[0].columns
     terms = [
-        x if y is None else y if x is None else x + y
+        x if y is None else y if x is None else shaped(x, columns) + shaped(y, columns)
         for x, y in zip(pair[0].value, pair[1].value, strict=True)
     ]
     return _with(pair[0], value=Terms(*terms))
@@ -158,11 +171,13 @@ def add_recipes(a: Recipe, b: Recipe) -> Recipe | None:
 def shift(recipe: Recipe, offset: Any) -> Recipe | None:
     """Adds a number, or a row that is the same for every edge, to one term."""
     source, target, edge = recipe.value
-    if not recipe.is_sum or (source is None and target is None):
+    if not recipe.is_sum:
         return None
     if source is not None:
-        return _with(recipe, value=Terms(source + offset, target, edge))
-    return _with(recipe, value=Terms(None, target + offset, edge))
+        return _with(recipe, value=Terms(shaped(source, recipe.columns) + offset, target, edge))
+    if target is None:
+        return None
+    return _with(recipe, value=Terms(None, shaped(target, recipe.columns) + offset, edge))
 
 
 def add_tensor(recipe: Recipe, tensor: Tensor, edges: int) -> Recipe | None:
@@ -171,10 +186,10 @@ def add_tensor(recipe: Recipe, tensor: Tensor, edges: int) -> Recipe | None:
         return None
     recipe, tensor = aligned
     if tensor.shape[0] != edges:
-        return shift(recipe, _as_row(tensor, recipe))
+        return shift(recipe, tensor)
     if tuple(tensor.shape[1:]) != recipe.columns:
         return None
-    return add_recipes(recipe, _with(recipe, value=Terms(edge=tensor.reshape(edges, recipe.width))))
+    return add_recipes(recipe, _with(recipe, value=Terms(edge=tensor)))
 
 
 def negate(recipe: Recipe, edges: int) -> Recipe | None:
@@ -202,7 +217,6 @@ def map_last_axis(recipe: Recipe, linear: Change) -> Recipe | None:
     """A linear map of the last axis, applied to each node instead of each edge."""
     if not recipe.is_sum or recipe.value.edge is not None or recipe.axis == len(recipe.columns):
         return None
-    mapped = _each(recipe.value, lambda term: linear(term.unflatten(1, recipe.columns)))
+    mapped = _each(recipe.value, lambda term: linear(shaped(term, recipe.columns)))
     like = next(term for term in mapped if term is not None)
-    value = _each(mapped, lambda term: term.unsqueeze(-1).flatten(1))
-    return Recipe(value, tuple(like.shape[1:]), recipe.axis, like.dtype)
+    return Recipe(mapped, tuple(like.shape[1:]), recipe.axis, like.dtype)

@@ -19,13 +19,13 @@ _METADATA = frozenset((
     "size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point",
     "is_complex", "__len__", "__hash__", "shape", "ndim", "dtype", "device", "layout", "itemsize",
     "requires_grad", "is_cuda", "is_cpu", "is_meta", "is_sparse", "is_sparse_csr", "is_nested",
-    "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor",
 ))  # fmt: skip
-_IN_PLACE_OPERATORS = frozenset((
+_REACHES_MEMORY = frozenset((  # besides the names that end in one underscore
     "__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__",
     "__ifloordiv__", "__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__",
+    "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage",
 ))  # fmt: skip
-_HANDS_OUT_MEMORY = frozenset(("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"))
+_FLAT = frozenset((Tensor, torch.nn.Parameter, torch.Size, type(None), bool, int, float, str))
 
 
 class Escaped(RuntimeError):
@@ -38,7 +38,9 @@ class Placeholder(Tensor):
     session: "Eager"
     recipe: Recipe
     base: "Placeholder | None"  # what it is a view of
-    versions: list[int]  # of the recipe's tensors
+    tensors: list[Tensor]  # that gathering it would read
+    versions: list[int]
+    memory: list[int | None]
     views: "list[weakref.ref[Placeholder]]"
 
     @classmethod
@@ -66,13 +68,13 @@ def _memory(tensor: Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 class Eager(Session):
-    def __init__(self, ends: Ends, backend: str) -> None:
-        super().__init__(ends, backend)
+    def __init__(self, ends: Ends) -> None:
+        super().__init__(ends)
         self.escaped: str | None = None
         self._grad_enabled, self._context = torch.is_grad_enabled(), _autograd_context()
         self._made: list[weakref.ref[Placeholder]] = []
@@ -90,7 +92,8 @@ class Eager(Session):
             requires_grad=self._grad_enabled and torch._C._any_requires_grad(*tensors),
         )
         value.session, value.recipe, value.base, value.views = self, recipe, base, []
-        value.versions = list(map(_version, tensors))
+        value.tensors = tensors = [*tensors, self.ends.edge_index]
+        value.versions, value.memory = _versions(tensors), list(map(_memory, tensors))
         self._made.append(weakref.ref(value))
         if base is not None:
             base.views.append(self._made[-1])
@@ -99,7 +102,7 @@ class Eager(Session):
     def recipe(self, value: Any) -> Recipe | None:
         if type(value) is not Placeholder or value.session is not self:
             return None
-        if list(map(_version, value.recipe.tensors())) != value.versions:
+        if _versions(value.tensors) != value.versions:
             raise RuntimeError(
                 "compiled code changed a tensor in place before `message` had used its gathered "
                 "rows; change a copy instead"
@@ -142,10 +145,7 @@ class Eager(Session):
         memory = None if reading is None else _memory(reading)
         for made in self._made:
             value = made()
-            if type(value) is Placeholder and (
-                reading is None
-                or memory in map(_memory, (*value.recipe.tensors(), self.ends.source))
-            ):
+            if type(value) is Placeholder and (reading is None or memory in value.memory):
                 self.force(value, reason)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,17 +153,17 @@ class Eager(Session):
         if name == "__get__":
             name = getattr(func.__self__, "__name__", name)
         if name in _METADATA:
-            if name.startswith("new_") and type(args[0]) is Placeholder:
-                args = (args[0].recipe.tensors()[0], *args[1:])
             return func(*args, **kwargs)
 
-        if name in RULES and Placeholder in map(type, args):
-            result = self._apply(name, func, args, kwargs)
+        kinds = {*map(type, args), *map(type, kwargs.values())}
+        if Placeholder in kinds:
+            result = self._apply(name, func, args, kwargs) if name in RULES else None
             if result is not None:
                 return result
-        self.force((args, kwargs), f"it calls {name} on gathered values")
-        writes = (name[-1:] == "_" and name[-2:] != "__") or name in _IN_PLACE_OPERATORS
-        if writes or name in _HANDS_OUT_MEMORY or kwargs.get("inplace") or "out" in kwargs:
+        if not kinds <= _FLAT:
+            self.force((args, kwargs), f"it calls {name} on gathered values")
+        writes = (name[-1:] == "_" and name[-2:] != "__") or name in _REACHES_MEMORY
+        if writes or kwargs.get("inplace") or "out" in kwargs:
             written = kwargs.get("out", args[0] if args else kwargs.get("input"))
             for tensor in written if isinstance(written, (tuple, list)) else (written,):
                 if isinstance(tensor, Tensor):
@@ -171,8 +171,8 @@ class Eager(Session):
         return func(*args, **kwargs)
 
     def _apply(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        if torch.is_grad_enabled() != self._grad_enabled or any(
-            True for _ in _placeholders(kwargs)
+        if torch.is_grad_enabled() != self._grad_enabled or (
+            kwargs and list(_placeholders(kwargs))
         ):
             return None
         self._check_context()

@@ -15,8 +15,8 @@ from ...ops.message import reduce_messages
 class Recipe(NamedTuple):
     """weight * gate * value * other, on each edge.
 
-    Every term is a matrix with the columns flattened. `weight` is `[E, H]`, for H equal groups of
-    adjacent columns.
+    A term has one row for each node or edge, in any shape: a view changes `columns` alone, and
+    costs no operation. `weight` is `[E, H]`, for H equal groups of adjacent columns.
     """
 
     value: Terms
@@ -40,28 +40,26 @@ class Recipe(NamedTuple):
         return (*self.columns[: self.axis], edges, *self.columns[self.axis :])
 
     def tensors(self) -> list[Tensor]:
-        gate = () if self.gate is None else self.gate[:3]
-        found = (*self.value, *gate, self.weight, *(self.other or ()))
-        return [tensor for tensor in found if isinstance(tensor, Tensor)]
+        value, _, _, _, gate, weight, other = self
+        found = (*value, *(() if gate is None else gate[:3]), weight, *(other or ()))
+        return [tensor for tensor in found if tensor is not None]
 
 
-def flatten_columns(tensor: Tensor, axis: int) -> Tensor:
-    if axis == 0 and tensor.dim() == 2:
-        return tensor
-    return tensor.movedim(axis, 0).unsqueeze(-1).flatten(1)
+def shaped(term: Tensor, columns: tuple[int, ...]) -> Tensor:
+    same = term.dim() == len(columns) + 1 and term.shape[1:] == columns
+    return term if same else term.reshape(term.shape[0], *columns)
 
 
-def unflatten_columns(matrix: Tensor, recipe: Recipe) -> Tensor:
-    if recipe.axis == 0 and matrix.shape[1:] == recipe.columns:
-        return matrix
-    return matrix.reshape(matrix.shape[0], *recipe.columns).movedim(0, recipe.axis)
+def _in_place_of(recipe: Recipe, rows: Tensor) -> Tensor:
+    rows = shaped(rows, recipe.columns)
+    return rows.movedim(0, recipe.axis) if recipe.axis else rows
 
 
 def recipe_of(tensor: Tensor, term: str, axis: int) -> Recipe:
     """`tensor` as the one term: "source", "target" or "edge"."""
-    axis, shape = axis % tensor.dim(), tuple(tensor.shape)
-    value = Terms(**{term: flatten_columns(tensor, axis)})
-    return Recipe(value, shape[:axis] + shape[axis + 1 :], axis, tensor.dtype)
+    axis %= tensor.dim()
+    rows = tensor.movedim(axis, 0) if axis else tensor
+    return Recipe(Terms(**{term: rows}), tuple(rows.shape[1:]), axis, tensor.dtype)
 
 
 def gather(recipe: Recipe, source: Tensor, target: Tensor) -> Tensor:
@@ -69,7 +67,7 @@ def gather(recipe: Recipe, source: Tensor, target: Tensor) -> Tensor:
 
     def add_up(terms: tuple[Tensor | None, ...]) -> Tensor:
         parts = [
-            term if index is None else term.index_select(0, index)
+            shaped(term if index is None else term.index_select(0, index), recipe.columns)
             for term, index in zip(terms, (source, target, None), strict=True)
             if term is not None
         ]
@@ -83,49 +81,51 @@ def gather(recipe: Recipe, source: Tensor, target: Tensor) -> Tensor:
         else:
             out = out.where(add_up(gate[:3]) > 0, out * gate.below)
     if recipe.weight is not None:
-        heads = out.unflatten(1, (recipe.weight.shape[1], -1))
-        out = (heads * recipe.weight.to(out.dtype).unsqueeze(2)).flatten(1)
+        heads = recipe.weight.shape[1]
+        out = shaped(out, (heads, recipe.width // heads)) * recipe.weight.to(out.dtype).unsqueeze(2)
     if recipe.other is not None:
-        out = out * add_up(recipe.other)
-    return unflatten_columns(out, recipe).contiguous()
+        out = shaped(out, recipe.columns) * add_up(recipe.other)
+    return _in_place_of(recipe, out).contiguous()
 
 
-def _by_head(terms: tuple[Tensor | None, ...], heads: int) -> list[Tensor | None]:
-    if heads == 1:
-        return list(terms)
-    return [None if term is None else term.unflatten(1, (heads, -1)) for term in terms]
+def _for_kernel(recipe: Recipe, heads: int) -> tuple[Terms, Gate, Terms]:
+    """The value, the gate and the other factor, in one shape that has `heads` if there are any."""
+    columns = recipe.columns
+    if heads > 1 or len(columns) not in (1, 2):
+        columns = (heads, recipe.width // heads)
+    gate, other = recipe.gate or OPEN, recipe.other or Terms()
+    terms: Any = [
+        t if t is None else shaped(t, columns) for t in (*recipe.value, *gate[:3], *other)
+    ]
+    return Terms(*terms[:3]), Gate(*terms[3:6], *gate[3:]), Terms(*terms[6:])
 
 
-def _gate_by_head(gate: Gate | None, heads: int) -> Gate:
-    if gate is None:
-        return OPEN
-    source, target, edge = _by_head(gate[:3], heads)
-    return Gate(source, target, edge, gate.above, gate.below)
+def _is_source(terms: Terms) -> bool:
+    return terms.target is None and terms.edge is None
 
 
-def _only(terms: Terms, place: int) -> bool:
-    return all((term is not None) == (i == place) for i, term in enumerate(terms))
+def _is_target(terms: Terms) -> bool:
+    return terms.source is None and terms.edge is None
 
 
 def dot(recipe: Recipe, call: Call) -> Tensor:
-    """The sum over the last axis, as `[E, heads]`, without the weight."""
-    heads, other = math.prod(recipe.columns[:-1]), recipe.other
-    if other is None:
-        other = Terms(target=recipe.tensors()[0].new_ones((call.plan.targets, recipe.width)))
-    value, other = Terms(*_by_head(recipe.value, heads)), Terms(*_by_head(other, heads))
-    if recipe.gate is None and _only(value, 1) and _only(other, 0):
+    """The sum over the last axis, as `[E, heads]` or `[E]`, without the weight."""
+    heads = math.prod(recipe.columns[:-1])
+    value, gate, other = _for_kernel(recipe, heads)
+    if recipe.other is None:
+        like = next(term for term in value if term is not None)
+        other = Terms(target=like.new_ones((call.plan.targets, *like.shape[1:])))
+    if recipe.gate is None and _is_target(value) and _is_source(other):
         value, other = other, value
-    if recipe.gate is None and _only(value, 0) and _only(other, 1):
+    if recipe.gate is None and _is_source(value) and _is_target(other):
         assert value.source is not None
         assert other.target is not None
-        out = dot_messages(call, value.source, other.target, heads > 1)
-    else:
-        out = gated_dot(call, value, other, _gate_by_head(recipe.gate, heads), heads > 1)
-    return out.view(-1, heads).to(recipe.dtype)
+        return dot_messages(call, value.source, other.target, heads > 1).to(recipe.dtype)
+    return gated_dot(call, value, other, gate, heads > 1).to(recipe.dtype)
 
 
 def can_reduce(recipe: Recipe, reduce: str) -> bool:
-    plain = recipe.gate is None and _only(recipe.value, 0)
+    plain = recipe.gate is None and _is_source(recipe.value)
     return recipe.other is None and (plain or reduce in ("sum", "mean"))
 
 
@@ -135,10 +135,9 @@ def reduce_recipe(recipe: Recipe, call: Call, reduce: str, shares_ties: bool) ->
     if weight is not None:
         weight, heads = weight.to(real_dtype(recipe.dtype)), weight.shape[1]
         weight = weight.squeeze(1) if heads == 1 else weight
-    value = Terms(*_by_head(recipe.value, heads))
-    if recipe.gate is None and value.source is not None and _only(value, 0):
+    value, gate, _ = _for_kernel(recipe, heads)
+    if recipe.gate is None and value.source is not None and _is_source(value):
         out = reduce_messages(call, value.source, weight, reduce, shares_ties and weight is None)
     else:
-        gate = _gate_by_head(recipe.gate, heads)
         out = gated_sum(call, value, weight, gate, mean=reduce == "mean")
-    return unflatten_columns(out, recipe)
+    return _in_place_of(recipe, out)

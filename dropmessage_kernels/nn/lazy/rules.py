@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import algebra
-from .recipe import Recipe, dot
+from .recipe import Recipe, dot, shaped
 
 Result = Recipe | Tensor | None
 Rule = Callable[..., Result]
@@ -57,6 +57,12 @@ def _cast(session: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Result:
     others = [a.tensors()[0] if isinstance(a, Recipe) else a for a in args]
     result = func(probe, *others, **kwargs)
     return algebra.cast(x, result.dtype) if result.device == probe.device else None
+
+
+@_rule("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
+def _new(session: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Result:
+    lazy_arguments = any(isinstance(value, Recipe) for value in args)
+    return None if lazy_arguments else func(x.tensors()[0], *args, **kwargs)
 
 
 @_rule("dropout")
@@ -182,7 +188,7 @@ def _sum(
     out = dot(x, session.unmasked_call())
     session.note_dot(x)
     if x.weight is not None:
-        out = out.unflatten(1, (x.weight.shape[1], -1)) * x.weight.to(x.dtype).unsqueeze(2)
-    out = out.reshape(session.edges, *x.columns[:-1], *[1] * keepdim)
-    # Autocast sums in float32 on a GPU.
-    return out.to(x.tensors()[0].new_empty(0).sum().dtype)
+        groups = x.weight.shape[1]
+        out = shaped(out, (groups, heads // groups)) * x.weight.to(x.dtype).unsqueeze(2)
+    out = shaped(out, (*x.columns[:-1], *[1] * keepdim))
+    return out if out.is_cpu else out.to(out.new_empty(0).sum().dtype)  # autocast sums in float32

@@ -1,14 +1,17 @@
 """One run of `message` or `edge_update`: what its eager and its traced kind have in common."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...backends.interface import Call
+from ...graph.cache import plan_for
+from ...graph.edges import RawEdges
+from ...graph.form import Form
 from ...graph.plan import Plan
 from ...mask import KEEP_ALL
+from ..context import KnownEdges
 from .recipe import Recipe, gather
 
 
@@ -17,35 +20,54 @@ class Ends:
 
     def __init__(
         self,
-        source: Tensor,
-        target: Tensor,
+        edge_index: Tensor,
+        flipped: bool,
         sources: int | None,
         targets: int | None,
-        make_plan: Callable[[], Plan],
+        backend: str,
+        known: KnownEdges | None,
     ) -> None:
-        self.source, self.target, self.sources, self.targets = source, target, sources, targets
-        self.make_plan = make_plan
+        self.edge_index, self.flipped, self.count = edge_index, flipped, edge_index.shape[1]
+        self.sources, self.targets, self.backend, self.known = sources, targets, backend, known
         self._plan: Plan | None = None
+
+    # As int64, because torch's scatter has a wrong gradient on the CPU for int32 indices.
+    @property
+    def source(self) -> Tensor:
+        return self.edge_index[int(self.flipped)].long()
+
+    @property
+    def target(self) -> Tensor:
+        return self.edge_index[int(not self.flipped)].long()
 
     def plan(self) -> Plan:
         if self._plan is None:
-            self._plan = self.make_plan()
+            self._plan = self._make_plan()
         return self._plan
+
+    def _make_plan(self) -> Plan:
+        known = self.known
+        if known is not None and known.plan is not None:
+            return known.plan.in_form(Form(self.flipped, False))
+        ids = (None, None) if known is None else (known.edge_id, known.source_id)
+        size: Any = (self.targets, self.sources) if self.flipped else (self.sources, self.targets)
+        plan = plan_for(RawEdges(self.edge_index, None, *ids), size[0], size[1], self.backend)
+        return plan.in_form(Form(True)) if self.flipped else plan
 
 
 class Session(TorchFunctionMode):
     """Sees every torch function that the layer calls, and applies rules.py to lazy values."""
 
-    def __init__(self, ends: Ends, backend: str) -> None:
+    def __init__(self, ends: Ends) -> None:
         super().__init__()
-        self.ends, self.backend, self.edges = ends, backend, ends.source.shape[0]
+        self.ends, self.edges = ends, ends.count
         self.can_plan = ends.sources is not None and ends.targets is not None
         self.targets = 1 if ends.targets is None else ends.targets
         self.gathered: list[tuple[int, str]] = []  # each gather's width, and what forced it
         self.avoided = 0  # bytes of products that became dots
 
     def unmasked_call(self) -> Call:
-        return Call(self.ends.plan(), KEEP_ALL, self.backend)
+        return Call(self.ends.plan(), KEEP_ALL, self.ends.backend)
 
     def gather(self, recipe: Recipe) -> Tensor:
         return gather(recipe, self.ends.source, self.ends.target)

@@ -46,8 +46,8 @@ def _count_writes(twin: Tensor, recipe: Recipe) -> int | None:
 
 
 class Traced(Session):
-    def __init__(self, ends: Ends, backend: str) -> None:
-        super().__init__(ends, backend)
+    def __init__(self, ends: Ends) -> None:
+        super().__init__(ends)
         self._grad_enabled = torch.is_grad_enabled()
         self._twins: list[tuple[Tensor, Recipe, int | None]] = []
 
