@@ -8,6 +8,7 @@ namespace dm {
 namespace {
 
 constexpr int kTileVectors = 8;
+constexpr int kPhiloxChains = 2;
 
 // One shuffle collects the high halves, but leaves them in the lane order of reorder().
 DM_INLINE Product multiply(Words a, uint32_t b) {
@@ -36,6 +37,16 @@ DM_INLINE Floats select(uint32_t bits, int first, Floats a, Floats b) {
 DM_INLINE Doubles select(uint32_t bits, int first, Doubles a, Doubles b) {
   const Words signs = splat(bits) << (Words{31, 31, 30, 30, 29, 29, 28, 28} - uint32_t(first));
   return _mm256_blendv_pd(b, a, __m256d(signs));
+}
+
+template <class V>
+DM_INLINE V add_kept(uint32_t bits, int first, V sum, V a, V b) {
+  return select(bits, first, sum + a * b, sum);
+}
+
+template <int kBytes>
+DM_INLINE Words load_low(const void* from) {
+  return Words(_mm256_zextsi128_si256(load_bytes<__m128i>(from)));
 }
 
 DM_INLINE uint32_t equal_bits(Words a, Words b) { return _mm256_movemask_ps(__m256(a == b)); }

@@ -69,9 +69,7 @@ class DotPass {
     const bool continued = panel_.first_head * m_.head_width < panel_.first;
     for (int e = run.begin; e < run.end; ++e) {
       const int32_t slot = batch_.slot + e;
-      for (int c = 0; c < panel_.columns; c += stage_.kLineColumns) {
-        __builtin_prefetch(stage_.row[e + kPrefetchEdges] + c);
-      }
+      if (!stage_.fetches_rows()) stage_.prefetch_row(e + kPrefetchEdges);
       prefetch_results(int64_t{slot} + kPrefetchEdges);
       const T* x = stage_.row[e];
       Real* out =

@@ -83,6 +83,30 @@ class Output {
     store_first(out + kLast, value[kVectors - 1], width_ - column - kLast);
   }
 
+  // Writes whole rows from `first` on, with the vectors value(i) for row first + i, and returns
+  // how many of the `count` it wrote. Rows are stored in whole vectors, each overwriting what the
+  // one before spilled, so it leaves out those that would spill past the last.
+  template <int kVectors, class Value>
+  DM_INLINE int write_rows(int32_t first, int count, Value value) const {
+    const int width = int(width_);
+    count = max(count - ceil_div(kVectors * kLanes<Real> - width, width), 0);
+    T* out = static_cast<T*>(op_.out) + first * width_;
+    const auto write_all = [&](auto finished) {
+      for (int i = 0; i < count; ++i, out += width) {
+        DM_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          store(out + v * kLanes<Real>, finished(first + i, v * kLanes<Real>, value(i, v)));
+        }
+      }
+    };
+    if (plain_) {
+      write_all([](int32_t, int64_t, V sum) { return sum; });
+    } else {
+      write_all([this](int32_t row, int64_t column, V sum) { return finished(row, column, sum); });
+    }
+    return count;
+  }
+
   DM_INLINE void write_winner(int32_t row, int64_t column, Vec<IntOf<T>> winner) const {
     store_first(op_.winner + row * width_ + column,
                 __builtin_convertvector(winner, Vec<int32_t, kLanes<Real>>), width_ - column);
@@ -116,19 +140,23 @@ class Output {
   }
 
  private:
+  // Applies the mean, the gain and the residual.
+  DM_INLINE V finished(int32_t row, int64_t column, V value) const {
+    const DmCsr& csr = op_.messages.csr;
+    if (op_.reduce == DM_MEAN) value /= Real(max(csr.ptr[row + 1] - csr.ptr[row], 1));
+    value = value * gain_ + 0;  // the addition turns a negated zero back into +0
+    if (const T* residual = static_cast<const T*>(op_.residual)) {
+      const T* end = residual + csr.rows * width_;
+      value += Real(op_.residual_gain) * load_before(residual + row * width_ + column, end);
+    }
+    return value;
+  }
+
   __attribute__((noinline)) void finish(int32_t row, int64_t column, const V* values,
                                         int vectors) const {
-    const DmCsr& csr = op_.messages.csr;
-    const Real edges = Real(max(csr.ptr[row + 1] - csr.ptr[row], 1));
-    const T* residual = static_cast<const T*>(op_.residual);
+    T* out = static_cast<T*>(op_.out) + row * width_;
     for (int v = 0; v < vectors; ++v, column += kLanes<Real>) {
-      const int64_t at = row * width_ + column;
-      V value = op_.reduce == DM_MEAN ? values[v] / edges : values[v];
-      value = value * gain_ + 0;  // the addition turns a negated zero back into +0
-      if (residual) {
-        value += Real(op_.residual_gain) * load_before(residual + at, residual + csr.rows * width_);
-      }
-      store_first(static_cast<T*>(op_.out) + at, value, width_ - column);
+      store_first(out + column, finished(row, column, values[v]), width_ - column);
     }
   }
 
@@ -159,6 +187,66 @@ class Output {
   const int64_t width_;
   const Real gain_;
   const bool plain_;
+};
+
+// Takes the results of a batch's runs to the output, or to the task's two partial rows.
+template <class T>
+class Sink {
+ public:
+  using V = Vec<RealOf<T>>;
+
+  Sink(const DmGatherReduce& op, const Batch& batch, Cursor start, Partial<T> closing_part,
+       Partial<T> open_part)
+      : output(op),
+        closing(closing_part),
+        open(open_part),
+        batch_(batch),
+        shared_row_(start.slot > op.messages.csr.ptr[start.row] ? start.row : -1) {}
+
+  // Where run r leaves its result, or null if that is the row's output.
+  DM_INLINE const Partial<T>* part(int r) const {
+    if (batch_.open && r == batch_.run_count - 1) return &open;
+    return batch_.runs[r].row == shared_row_ ? &closing : nullptr;
+  }
+
+  // A run's own sum. What earlier batches left is added last, which keeps rounding errors small.
+  template <int kVectors>
+  DM_INLINE void write_run(int r, int64_t column, V (&sum)[kVectors]) const {
+    if (r == 0 && batch_.resumed) {
+      const RealOf<T>* earlier = opaque(open.value + column);
+      DM_UNROLL
+      for (int v = 0; v < kVectors; ++v) sum[v] += load(earlier + v * kStep);
+    }
+    const Partial<T>* to = part(r);
+    if (!to) return output.write(batch_.runs[r].row, column, sum);
+    RealOf<T>* value = opaque(to->value + column);
+    DM_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(value + v * kStep, sum[v]);
+  }
+
+  // The extremum of a row's edges up to the end of run r.
+  template <int kVectors>
+  DM_INLINE void write_run(int r, int64_t column, V (&best)[kVectors],
+                           Vec<IntOf<T>> (&winner)[kVectors]) const {
+    const Partial<T>* to = part(r);
+    DM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t c = column + v * kStep;
+      if (to) store(to->value + c, best[v]);
+      if (to) store(to->winner + c, winner[v]);
+      if (!to) output.write_winner(batch_.runs[r].row, c, winner[v]);
+    }
+    if (!to) output.write(batch_.runs[r].row, column, best);
+  }
+
+  const Output<T> output;
+  const Partial<T> closing, open;
+
+ private:
+  static constexpr int kStep = kLanes<RealOf<T>>;
+
+  const Batch& batch_;
+  const int32_t shared_row_;  // the row that an earlier task began, or -1
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Cuts the work into tasks for threads, and a task into panels and batches that fit the L1 cache.
+// Cuts the work into tasks for threads, and a task into panels and batches that stay in the cache.
 //
 // Tasks are equal stretches of the sequence "a row's edges, the row's end, the next row's edges",
 // so hubs and runs of empty rows balance alike. The cuts depend on the graph and the width alone,
@@ -13,9 +13,8 @@ namespace {
 
 constexpr int kPanelColumns = 256;
 constexpr int kBatchEdges = 256;      // at most
-constexpr int kBatchElements = 4096;  // edges x columns that a batch aims for
-constexpr int kPhiloxChains = 2;      // independent vectors of counters, to cover the latency
-constexpr int kDrawEdges = kPhiloxChains * kLanes<uint32_t>;
+constexpr int kBatchElements = 8192;  // edges x columns that a batch aims for
+constexpr int kDrawEdges = kPhiloxChains * kLanes<uint32_t>;  // whose masks are drawn together
 
 struct Cursor {
   int32_t row, slot;

@@ -1,12 +1,18 @@
 // Loads, stores and arithmetic for the four types, on top of an instruction set's operations:
 //
-//   multiply(a, b)             32 x 32 -> 64 bits; `high` comes in the lane order of reorder(a)
-//   xor3(late, a, b)           late ^ a ^ b, where `late` is the last to be ready
-//   reorder(a)                 a fixed permutation of the lanes that is its own inverse
-//   select(bits, first, a, b)  lane i is a's if bit first + i is set, else b's
-//   equal_bits(a, b)           bit i is set if the lanes i are equal
-//   look_up(table, i)          table[i], for i below the lane count; may read a whole vector
-//   widen, from_half, to_half  conversions of 16-bit lanes
+//   multiply(a, b)                    32 x 32 -> 64 bits; `high` is in the lane order of reorder(a)
+//   xor3(late, a, b)                  late ^ a ^ b, where `late` is the last to be ready
+//   reorder(a)                        a fixed permutation of the lanes that is its own inverse
+//   select(bits, first, a, b)         lane i is a's if bit first + i is set, else b's
+//   add_kept(bits, first, sum, a, b)  select(bits, first, sum + a * b, sum)
+//   equal_bits(a, b)                  bit i is set if the lanes i are equal
+//   look_up(table, i)                 table[i], for i below the lane count; may read a whole vector
+//   widen, from_half, to_half         conversions of 16-bit lanes
+//   load_low<bytes>(from)             beyond 16-byte vectors: a load of less than a vector
+//   load_halves(low, high)            beyond 32-byte vectors: a vector from two places
+//
+// It also sets kTileVectors, how many sums stay in registers, and kPhiloxChains, how many
+// independent vectors of counters cover Philox's latency.
 #pragma once
 
 #include <math.h>
@@ -28,6 +34,36 @@ DM_INLINE auto load(const E* from) {
 }
 DM_INLINE Floats load(const Half* from) { return from_half(load_bytes<Shorts>(from)); }
 DM_INLINE Floats load(const BFloat* from) { return Floats(widen(load_bytes<Shorts>(from)) << 16); }
+
+// A load that reaches into a further cache line waits for it, needed or not. So there are two
+// shorter loads, whose other lanes hold anything.
+template <int kBytes, class T>
+constexpr int kShortLoadColumns =
+    (sizeof(T) == 2 ? max(kBytes, DM_VECTOR_BYTES) : kBytes) / sizeof(RealOf<T>);
+
+// The lanes of the first kBytes.
+template <int kBytes, class T>
+DM_INLINE auto load_short(const T* from) {
+#if DM_VECTOR_BYTES > 16
+  if constexpr (kShortLoadColumns<kBytes, T> < kLanes<RealOf<T>>) {
+    return Vec<T>(load_low<kBytes>(from));
+  } else
+#endif
+    return load(from);
+}
+
+constexpr int kLastLoadBytes = 32;
+
+// The lanes up to `last`. Reads a multiple of kLastLoadBytes, if that is less than a vector.
+template <class T>
+DM_INLINE auto load_last(const T* from, [[maybe_unused]] int last) {
+#if DM_VECTOR_BYTES > 32
+  if constexpr (sizeof(T) > 2) {
+    return Vec<T>(load_halves(from, from + (last & kLanes<T> / 2)));
+  } else
+#endif
+    return load(from);
+}
 
 template <class E, class V>
 DM_INLINE void store(E* to, V value) {

@@ -2,16 +2,15 @@
 // Every option of the mask ends here, so the loops that read x are the same for all of them.
 #pragma once
 
-#include "../philox.h"
+#include "draw.h"
+#include "prefetch.h"
 #include "schedule.h"
 #include "simd.h"
 
 namespace dm {
 namespace {
 
-constexpr int kCacheLine = 64;
 constexpr int kWordColumns = 32;
-constexpr int kPrefetchEdges = 16;
 
 template <class T>
 class Stage {
@@ -22,58 +21,136 @@ class Stage {
       : m_(m),
         panel_(panel),
         width_(m.heads * m.head_width),
-        last_(ceil_div(panel.columns, kLanes<Real>) * kLanes<Real> - 1),
-        shares_(kLineBlocks * (last_ / kLineColumns + (width_ % kLineColumns != 0))),
         words_(ceil_div(panel.columns, kWordColumns)),
-        tail_start_(max<int64_t>(m.csr.nodes * width_ - panel.columns - kLanes<Real>, 0)) {
+        blocks_(m.mask.per_column ? ceil_div(panel.columns, kBlock) : 1),
+        tail_start_(max<int64_t>(m.csr.nodes * width_ - panel.columns - kLanes<Real>, 0)),
+        philox_(m.mask, m.mask.per_column ? uint32_t(panel.first / kBlock) : 0, blocks_),
+        limit_(Philox::limit(splat(int32_t(m.mask.threshold)))),
+        scale_(scale(int32_t(m.mask.threshold))),
+        plain_(m.mask.per_column && !m.mask.thresholds && m.mask.threshold < kDraws),
+        lines_(static_cast<const T*>(m.x) + panel.first, width_, panel.columns,
+               fetches_rows() ? blocks_ * Philox::kPauses : 0) {
     const int64_t tail = m.csr.nodes * width_ - tail_start_;
     if (tail) memcpy(tail_, static_cast<const T*>(m.x) + tail_start_, tail * sizeof(T));
     memset(tail_ + tail, 0, kLanes<Real> * sizeof(T));
-    const uint64_t seed = m.mask.seed_at ? *m.mask.seed_at : m.mask.seed;
-    for (uint32_t round = 0; round < kPhiloxRounds; ++round) {
-      keys_[round][0] = splat(uint32_t(seed) + round * kPhiloxKeyStep0);
-      keys_[round][1] = splat(uint32_t(seed >> 32) + round * kPhiloxKeyStep1);
-    }
   }
 
-  void prepare(const Batch& batch) {
-    find_rows(batch);
-    find_thresholds(batch);
-    find_weights(batch);
-    if (m_.mask.drops) {
-      draw(batch);
-    } else {
-      for (int w = 0; w < words_; ++w) memset(keep[w], 0xFF, batch.edges * sizeof(uint32_t));
+  // Whether prepare() requests the rows of x. Otherwise that is left to the loop that reads them.
+  bool fetches_rows() const { return m_.mask.drops && m_.mask.per_column; }
+
+  // Fills `row`, `weight` and `keep`. Philox is arithmetic and the gather is memory traffic, so
+  // rows are requested between its rounds, and the two overlap.
+  __attribute__((noinline)) void prepare(const Batch& batch) {
+    prepare_rows(batch);
+    for (int edge = 0; edge < batch.edges; edge += kDrawEdges) {
+      prefetch_slots(batch, edge);
+      draw(batch, edge, lines_.request(row + edge + kPrefetchEdges));
     }
     if (m_.mask.winner) keep_winners(batch);
   }
 
-  static constexpr int kLineColumns = kCacheLine / sizeof(T);
-  static constexpr int kLineBlocks = kLineColumns / kBlock;
+  // The same for messages without a mask, which leaves `keep` unset.
+  void prepare_unmasked(const Batch& batch) {
+    prepare_rows(batch);
+    for (int edge = 0; edge < batch.edges; edge += kDrawEdges) prefetch_slots(batch, edge);
+  }
 
-  // Each edge's columns of x, and those of the edges after the batch, to prefetch. A whole vector
-  // can be read at any of the columns, so odd widths need no masked loads.
-  const T* row[kBatchEdges + kPrefetchEdges];
-  Real weight[kBatchEdges];  // with the scale, but without a weight that differs by head
+  // Fills `row` and `weight` alone, for a caller that goes on with prefetch_slots() and draw().
+  __attribute__((noinline)) void prepare_rows(const Batch& batch) {
+    find_rows(batch);
+    find_thresholds(batch);
+    find_weights(batch);
+  }
+
+  // Fills `keep` for the kDrawEdges edges from `edge` on, but ignores the mask's winners.
+  // Calls meanwhile() Philox::kPauses times for each block.
+  template <class Meanwhile>
+  DM_INLINE void draw(const Batch& batch, int edge, Meanwhile meanwhile) {
+    constexpr int kWordBlocks = kWordColumns / kBlock;
+    const DmCsr& csr = m_.csr;
+    if (!m_.mask.drops) {
+      for (int w = 0; w < words_; ++w) memset(keep[w] + edge, 0xFF, kDrawEdges * sizeof(uint32_t));
+      return;
+    }
+    Philox::Edges edges[kPhiloxChains];
+    Words high_words = {};
+    DM_UNROLL
+    for (int i = 0; i < kPhiloxChains; ++i) {
+      const int at = edge + i * kLanes<uint32_t>;
+      const int64_t slot = min<int64_t>(int64_t{batch.slot} + at, csr.slots);
+      const auto read = [&](const int32_t* ids) {
+        return load_before(ids + slot, ids + csr.slots);
+      };
+      const Vec<int32_t> low = read(csr.id_low);
+      const Words high = Words(csr.id_high ? read(csr.id_high) : low >> 31);
+      const Philox::Limit limit =
+          m_.mask.thresholds ? Philox::limit(load(threshold_ + at)) : limit_;
+      edges[i] = philox_.start(Words(low), high, limit);
+      high_words |= high;
+    }
+    const bool long_ids = equal_bits(high_words, Words{}) != (1u << kLanes<uint32_t>)-1;
+    for (unsigned block = 0, blocks = blocks_; block < blocks; ++block) {
+      Words dropped[kPhiloxChains];
+      philox_.draw(edges, long_ids, block, dropped, meanwhile);
+      uint32_t* words = keep[block / kWordBlocks] + edge;
+      const int shift = block % kWordBlocks * kBlock;
+      DM_UNROLL
+      for (int i = 0; i < kPhiloxChains; ++i, words += kLanes<uint32_t>) {
+        store(words, (shift ? load(words) : ~Words{}) ^ dropped[i] << shift);
+      }
+    }
+    if (!plain_) finish_draws(edge);
+  }
+
+  // Requests a later batch's share of the arrays that are read in order, as many slots as draw()
+  // covers. The gather crowds out the hardware's own prefetches.
+  DM_INLINE void prefetch_slots(const Batch& batch, int edge) const {
+    const DmCsr& csr = m_.csr;
+    const int64_t slot = int64_t{batch.slot} + edge + 2 * kBatchEdges;
+    if (slot + kDrawEdges > csr.slots) return;
+    prefetch<kDrawEdges>(csr.index + slot);
+    if (m_.mask.drops) prefetch<kDrawEdges>(csr.id_low + slot);
+    if (csr.weight) prefetch<kDrawEdges>(static_cast<const Real*>(csr.weight) + slot);
+    if (m_.edge_weight) prefetch<kDrawEdges>(csr.position + slot);
+  }
+
+  DM_INLINE void prefetch_row(int edge) const {
+    const int last = last_touched<T>(panel_.columns);
+    for (int c = 0; c < last; c += kLineColumns) prefetch(row[edge] + c);
+    prefetch(row[edge] + last);
+  }
+
+  static constexpr int kLineColumns = kCacheLine / sizeof(T);
+
+  // Each edge's columns of x, up to a multiple of kDrawEdges and kPrefetchEdges more. A whole
+  // vector can be read at any of the columns, so odd widths need no masked loads.
+  alignas(kCacheLine) const T* row[kBatchEdges + kPrefetchEdges];
+  // With the scale, but without a weight that differs by head.
+  alignas(kCacheLine) Real weight[kBatchEdges] = {};
   // Bit c % 32 of keep[c / 32][e] is for the panel's column c of the batch's edge e.
   alignas(kCacheLine) uint32_t keep[kPanelColumns / kWordColumns][kBatchEdges];
 
  private:
-  void find_rows(const Batch& batch) {
+  DM_INLINE void find_rows(const Batch& batch) {
     const int wanted = ceil_div(batch.edges, kDrawEdges) * kDrawEdges + kPrefetchEdges;
     const int count = int(min<int64_t>(wanted, m_.csr.slots - batch.slot));
     const int32_t* index = m_.csr.index + batch.slot;
     const T* x = static_cast<const T*>(m_.x);
     const int64_t first = panel_.first, tail_start = tail_start_;
     const uint32_t width = uint32_t(width_);
+    int32_t highest = 0;
     for (int e = 0; e < count; ++e) {
-      const int64_t at = uint64_t{uint32_t(index[e])} * width + first;
-      row[e] = at < tail_start ? x + at : tail_ + (at - tail_start);
+      row[e] = x + first + uint64_t{uint32_t(index[e])} * width;
+      highest = max(highest, index[e]);
+    }
+    for (int e = 0; highest * width_ + first >= tail_start && e < count; ++e) {
+      const int64_t at = index[e] * width_ + first;
+      if (at >= tail_start) row[e] = tail_ + (at - tail_start);
     }
     for (int e = count; e < wanted; ++e) row[e] = tail_;
   }
 
-  void find_thresholds(const Batch& batch) {
+  DM_INLINE void find_thresholds(const Batch& batch) {
     const DmMask& mask = m_.mask;
     if (!mask.thresholds) return;
     const int32_t* index = m_.csr.index + batch.slot;
@@ -89,16 +166,20 @@ class Stage {
     return Real(kDraws) / Real(max(kDraws - threshold, 1));
   }
 
-  void find_weights(const Batch& batch) {
+  DM_INLINE void find_weights(const Batch& batch) {
     const int edges = batch.edges;
+    const auto fill = [&](auto scale_of) {
+      if (const Real* __restrict factor = static_cast<const Real*>(m_.csr.weight)) {
+        factor += batch.slot;
+        for (int e = 0; e < edges; ++e) weight[e] = scale_of(e) * factor[e];
+      } else {
+        for (int e = 0; e < edges; ++e) weight[e] = scale_of(e);
+      }
+    };
     if (m_.mask.thresholds) {
-      for (int e = 0; e < edges; ++e) weight[e] = scale(threshold_[e]);
+      fill([&](int e) { return scale(threshold_[e]); });
     } else {
-      const Real uniform = scale(int32_t(m_.mask.threshold));
-      for (int e = 0; e < edges; ++e) weight[e] = uniform;
-    }
-    if (const Real* factor = static_cast<const Real*>(m_.csr.weight)) {
-      for (int e = 0; e < edges; ++e) weight[e] *= factor[batch.slot + e];
+      fill([uniform = scale_](int) { return uniform; });
     }
     if (const Real* factor = static_cast<const Real*>(m_.edge_weight); m_.weight_heads == 1) {
       const int32_t* position = m_.csr.position + batch.slot;
@@ -106,119 +187,15 @@ class Stage {
     }
   }
 
-  // What a vector of edges contributes to each of its Philox calls.
-  struct Lanes {
-    Words id_low, id_high;
-    Words threshold;  // in both halves of each lane, and at most 65535
-    Words alive;      // zero where the threshold was 65536
-  };
-
-  DM_INLINE Lanes read_lanes(const Batch& batch, int edge) const {
+  // Lets column 0 decide for a whole message, and a threshold of 65536 drop everything.
+  void finish_draws(int edge) {
     const DmMask& mask = m_.mask;
-    const int64_t slot = min<int64_t>(int64_t{batch.slot} + edge, m_.csr.slots);
-    const auto read = [&](const int32_t* ids) {
-      return load_before(ids + slot, ids + m_.csr.slots);
-    };
-    const Vec<int32_t> low = read(m_.csr.id_low);
-    const Vec<int32_t> high = m_.csr.id_high ? read(m_.csr.id_high) : low >> 31;
-    const Vec<int32_t> threshold =
-        mask.thresholds ? load(threshold_ + edge) : splat(int32_t(mask.threshold));
-    const Words capped = Words(min(threshold, splat(kDraws - 1)));
-    return {Words(low), Words(high), capped | capped << 16, Words(threshold < kDraws)};
-  }
-
-  // One Philox call for each lane. Leaves the keep bits of the block in each lane's low byte.
-  DM_INLINE void draw_block(const Lanes (&lanes)[kPhiloxChains], uint32_t block,
-                            Words (&bits)[kPhiloxChains]) const {
-    // Words 1 and 3 stay reordered against words 0 and 2, to meet multiply()'s high halves.
-    Words c[kPhiloxChains][4];
-    DM_UNROLL
-    for (int i = 0; i < kPhiloxChains; ++i) {
-      c[i][0] = lanes[i].id_low;
-      c[i][1] = reorder(lanes[i].id_high);
-      c[i][2] = splat(block);
-      c[i][3] = splat(uint32_t(m_.mask.step));
-    }
-    DM_UNROLL
-    for (int round = 0; round < kPhiloxRounds; ++round) {
-      DM_UNROLL
-      for (int i = 0; i < kPhiloxChains; ++i) {
-        const Product p0 = multiply(c[i][0], kPhiloxMultiplier0);
-        const Product p1 = multiply(c[i][2], kPhiloxMultiplier1);
-        c[i][0] = xor3(p1.high, c[i][1], keys_[round][0]);
-        c[i][1] = p1.low;
-        c[i][2] = xor3(p0.high, c[i][3], keys_[round][1]);
-        c[i][3] = p0.low;
-      }
-    }
-    DM_UNROLL
-    for (int i = 0; i < kPhiloxChains; ++i) {
-      Words pairs = {};  // even columns in the low half, odd ones in the high half
-      DM_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        const auto draws = Vec<uint16_t>(k % 2 ? reorder(c[i][k]) : c[i][k]);
-        pairs |= Words(draws >= Vec<uint16_t>(lanes[i].threshold)) & 0x00020001u << 2 * k;
-      }
-      bits[i] = (pairs | pairs >> 16) & 0xFF;
-    }
-  }
-
-  // Requests as many of the rows' later cache lines as one block's Philox calls cover.
-  DM_INLINE void prefetch_share(int edge, int block) const {
-    constexpr int kRows = kDrawEdges / kLineBlocks;
-    const int column = min((block / kLineBlocks + 1) * kLineColumns, last_);
-    const T* const* rows = row + edge + block % kLineBlocks * kRows;
-    DM_UNROLL
-    for (int e = 0; e < kRows; ++e) __builtin_prefetch(rows[e] + column);
-  }
-
-  // The gather crowds out the hardware's prefetches of the arrays that are read in order.
-  DM_INLINE void prefetch_streams(int64_t slot) const {
-    if (slot + kDrawEdges > m_.csr.slots) return;
-    const Real* weights = static_cast<const Real*>(m_.csr.weight);
-    DM_UNROLL
-    for (int e = 0; e < kDrawEdges; e += kCacheLine / sizeof(Real)) {
-      __builtin_prefetch(m_.csr.index + slot + e);
-      __builtin_prefetch(m_.csr.id_low + slot + e);
-      if (weights) __builtin_prefetch(weights + slot + e);
-    }
-  }
-
-  // Fills `keep`. Philox is arithmetic and the gather is memory traffic, so the rows of x are
-  // requested from here, a few with each call, and the two overlap.
-  __attribute__((noinline)) void draw(const Batch& batch) {
-    constexpr int kWordBlocks = kWordColumns / kBlock;
-    const bool per_column = m_.mask.per_column;
-    const int blocks = per_column ? ceil_div(panel_.columns, kBlock) : 1;
-    const uint32_t first_block = per_column ? uint32_t(panel_.first / kBlock) : 0;
-
-    for (int edge = 0; edge < batch.edges; edge += kDrawEdges) {
-      Lanes lanes[kPhiloxChains];
-      DM_UNROLL
-      for (int i = 0; i < kPhiloxChains; ++i) {
-        lanes[i] = read_lanes(batch, edge + i * kLanes<uint32_t>);
-      }
-      // First one line of every row, in a burst, so that their page-table walks overlap.
-      DM_UNROLL
-      for (int e = 0; e < kDrawEdges; ++e) __builtin_prefetch(row[edge + e]);
-      for (int share = blocks; per_column && share < shares_; ++share) prefetch_share(edge, share);
-      prefetch_streams(int64_t{batch.slot} + edge + kBatchEdges);
-      for (int block = 0; block < blocks; ++block) {
-        if (block < shares_) prefetch_share(edge, block);
-        Words bits[kPhiloxChains];
-        draw_block(lanes, first_block + block, bits);
-        DM_UNROLL
-        for (int i = 0; i < kPhiloxChains; ++i) {
-          const int at = edge + i * kLanes<uint32_t>;
-          bits[i] &= lanes[i].alive;
-          if (per_column) {
-            uint32_t* word = keep[block / kWordBlocks] + at;
-            const int shift = block % kWordBlocks * kBlock;
-            store(word, shift ? load(word) | bits[i] << shift : bits[i]);
-          } else {
-            for (int w = 0; w < words_; ++w) store(keep[w] + at, -(bits[i] & 1));
-          }
-        }
+    for (int e = edge; e < edge + kDrawEdges; e += kLanes<uint32_t>) {
+      const Vec<int32_t> threshold =
+          mask.thresholds ? load(threshold_ + e) : splat(int32_t(mask.threshold));
+      const Words alive = Words(threshold < kDraws), whole = -(load(keep[0] + e) & 1);
+      for (int w = 0; w < words_; ++w) {
+        store(keep[w] + e, alive & (mask.per_column ? load(keep[w] + e) : whole));
       }
     }
   }
@@ -248,12 +225,14 @@ class Stage {
   const DmMessages& m_;
   const Panel& panel_;
   const int64_t width_;
-  const int last_;    // the last column that a vector load touches
-  const int shares_;  // of prefetches; rows that do not start on a cache line may touch one more
-  const int words_;
+  const int words_, blocks_;
   const int64_t tail_start_;
   T tail_[kPanelColumns + 2 * kLanes<Real>];  // a padded copy of x from tail_start_ on
-  Words keys_[kPhiloxRounds][2];
+  const Philox philox_;
+  const Philox::Limit limit_;  // this and the scale are for a rate that all edges share
+  const Real scale_;
+  const bool plain_;  // Philox's bits need no finishing
+  const RowLines<T> lines_;
   int32_t threshold_[kBatchEdges] = {};
 };
 

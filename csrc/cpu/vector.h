@@ -66,18 +66,25 @@ DM_INLINE void store_bytes(void* to, V value) {
   memcpy(to, &value, sizeof(V));
 }
 
+// Hides where a pointer came from. GCC otherwise keeps each offset from it in a register.
+template <class E>
+DM_INLINE E* opaque(E* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 template <class E>
 DM_INLINE Vec<E> splat(E value) {
   return value - Vec<E>{};  // unlike adding zero, this is exact for -0, so it folds away
 }
 
 template <class V>
-DM_INLINE V min(V a, V b) {
+DM_INLINE constexpr V min(V a, V b) {
   return b < a ? b : a;
 }
 
 template <class V>
-DM_INLINE V max(V a, V b) {
+DM_INLINE constexpr V max(V a, V b) {
   return a < b ? b : a;
 }
 
