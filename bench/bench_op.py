@@ -23,7 +23,8 @@ OTHER_CELLS = [
 @pytest.mark.parametrize(("name", "width"), CELLS + OTHER_CELLS)
 def bench_spmm(race: Race, load: Load, name: str, width: int) -> None:
     contenders = Contenders(load(name), width, "float32")
-    race({"fused": contenders.fused(), **contenders.spmm()}, **contenders.facts)
+    steps = {"fused": contenders.fused(), "p = 0": contenders.fused(p=0.0)}
+    race(steps | contenders.spmm(), **contenders.facts)
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "both"])

@@ -49,12 +49,12 @@ class Contenders:
             error = (result.detach()[rows] - expected).norm() / expected.norm()
             assert error < (tolerance or 1e-4 + 8 * torch.finfo(sent.dtype).eps), "a wrong result"
 
-    def fused(self, backend: str = "auto") -> Step:
+    def fused(self, backend: str = "auto", p: float = P) -> Step:
         graph = self.work.graph
         self._check(
-            self._step(lambda x: dm.drop_message(x, graph, p=P, seed=0, backend=backend))(), P
+            self._step(lambda x: dm.drop_message(x, graph, p=p, seed=0, backend=backend))(), p
         )
-        return self._step(lambda x: dm.drop_message(x, graph, p=P, backend=backend))
+        return self._step(lambda x: dm.drop_message(x, graph, p=p, backend=backend))
 
     def spmm(self) -> dict[str, Step]:
         """Every plain product that torch has here, without dropout or autograd."""
