@@ -98,6 +98,20 @@ struct DmCpu {
   int64_t isa;
 };
 
+// The gradients of attention, in one pass. GPUs get them from edge_dot and gather_reduce.
+struct DmAttentionGradient {
+  DmMessages messages;    // transposed and without weights; x is the gradient of the output
+  DmCsr forward;          // the other direction
+  const void* y;          // dtype [sources, width]: the x of the forward pass
+  const void* score_src;  // Real [sources, heads]
+  const void* of_target;  // Real [targets, 4, heads]: score_dst, peak, total, and DmEdgeDot's delta
+  double negative_slope;
+  void* grad_score;  // Real [positions, heads], as scratch
+  void* grad_y;      // dtype [sources, width]
+  void* grad_src;    // Real [sources, heads]
+  void* grad_dst;    // Real [targets, heads]
+};
+
 // Copies indices to int32 and finds their range.
 struct DmNarrow {
   const void* values;   // [count]
@@ -125,6 +139,7 @@ DM_API const char* dm_cpu_narrow(const DmNarrow*, const DmCpu*);
 DM_API const char* dm_cpu_sort(const DmSort*, const DmCpu*);
 DM_API const char* dm_cpu_gather_reduce(const DmGatherReduce*, const DmCpu*);
 DM_API const char* dm_cpu_edge_dot(const DmEdgeDot*, const DmCpu*);
+DM_API const char* dm_cpu_attention_gradient(const DmAttentionGradient*, const DmCpu*);
 
 // ---- CUDA ----
 

@@ -20,17 +20,27 @@ class GatherPass {
 
   GatherPass(const DmGatherReduce& op, int64_t first_column, Cursor start, Cursor stop,
              Partial<T> closing, Partial<T> open)
-      : op_(op),
+      : panel(op.messages, first_column),
+        batch(op.messages.csr, panel, start, stop),
+        stage(op.messages, panel),
+        op_(op),
         m_(op.messages),
-        panel_(m_, first_column),
-        batch_(m_.csr, panel_, start, stop),
-        stage_(m_, panel_),
-        sink_(op, batch_, start, closing, open) {}
+        sink_(op, batch, start, closing, open) {}
 
   void run() {
     if (op_.reduce == DM_SOFTMAX || m_.weight_heads > 1 || op_.winner) return run_by_head();
     m_.mask.drops || m_.mask.winner ? run_by_edge<true>() : run_by_edge<false>();
   }
+
+  // Sums the staged batch.
+  __attribute__((noinline)) void sum_by_head(const HeadWeights<T>& weights) {
+    if (panel.heads == 1 || m_.head_width % kStep == 0) return reduce_tiles(ByVector{weights});
+    reduce_tiles(ByLane<false>{weights});
+  }
+
+  const Panel panel;
+  Batch batch;
+  Stage<T> stage;
 
  private:
   static constexpr int kStep = kLanes<Real>;
@@ -40,20 +50,20 @@ class GatherPass {
   struct ByEdge {
     static constexpr bool kMasked = kKeepBits, kExtremum = false;
     static constexpr int kMostVectors = kTileVectors;
-    DM_INLINE V operator()(int e, int) const { return splat(stage.weight[e]); }
+    DM_INLINE V operator()(int64_t e, int) const { return splat(stage.weight[e]); }
     const Stage<T>& stage;
   };
   struct ByVector {
     static constexpr bool kMasked = true, kExtremum = false;
     static constexpr int kMostVectors = kTileVectors;
-    DM_INLINE V operator()(int e, int v) const { return weights.of_vector(e, v); }
+    DM_INLINE V operator()(int64_t e, int v) const { return weights.of_vector(e, v); }
     const HeadWeights<T>& weights;
   };
   template <bool kLargest>
   struct ByLane {
     static constexpr bool kMasked = true, kExtremum = kLargest;
     static constexpr int kMostVectors = kTileVectors / 2;
-    DM_INLINE V operator()(int e, int v) const { return weights.of_lanes(e, v); }
+    DM_INLINE V operator()(int64_t e, int v) const { return weights.of_lanes(e, v); }
     const HeadWeights<T>& weights;
   };
 
@@ -62,24 +72,22 @@ class GatherPass {
     if (m_.heads * m_.head_width * sizeof(Real) <= kNarrowBytes && !m_.mask.winner) {
       return run_narrow<kMasked>();
     }
-    while (batch_.advance()) {
-      kMasked ? stage_.prepare(batch_) : stage_.prepare_unmasked(batch_);
-      reduce_tiles(ByEdge<kMasked>{stage_});
+    while (batch.advance()) {
+      kMasked ? stage.prepare(batch) : stage.prepare_unmasked(batch);
+      reduce_tiles(ByEdge<kMasked>{stage});
     }
   }
 
   void run_by_head() {
-    HeadWeights<T> weights(op_, panel_, batch_, stage_, sink_);
-    while (batch_.advance()) {
-      stage_.prepare(batch_);
-      weights.prepare();
-      if (op_.winner) {
-        reduce_tiles(ByLane<true>{weights});
-      } else if (panel_.heads == 1 || m_.head_width % kStep == 0) {
-        reduce_tiles(ByVector{weights});
+    HeadWeights<T> weights(m_, panel, batch, stage);
+    while (batch.advance()) {
+      stage.prepare(batch);
+      if (op_.reduce == DM_SOFTMAX) {
+        weights.find_attention(op_.softmax, sink_);
       } else {
-        reduce_tiles(ByLane<false>{weights});
+        weights.find_given(op_.reduce == DM_MIN ? -1 : 1);
       }
+      op_.winner ? reduce_tiles(ByLane<true>{weights}) : sum_by_head(weights);
     }
   }
 
@@ -87,15 +95,15 @@ class GatherPass {
   void run_narrow() {
     if constexpr (kBytes < kNarrowBytes) {
       constexpr int kNext = kBytes + min(kBytes, DM_VECTOR_BYTES);
-      if (panel_.columns * sizeof(Real) > kBytes) return run_narrow<kMasked, kNext>();
+      if (panel.columns * sizeof(Real) > kBytes) return run_narrow<kMasked, kNext>();
     }
-    while (batch_.advance()) sum_narrow<T, kBytes, kMasked>(batch_, stage_, sink_);
+    while (batch.advance()) sum_narrow<T, kBytes, kMasked>(batch, stage, sink_);
   }
 
   // Covers the panel from `column` on with tiles of kVectors, and the rest with a narrower one.
   template <class Kind, int kVectors = Kind::kMostVectors>
   DM_INLINE void reduce_tiles(Kind kind, int column = 0) {
-    for (; panel_.columns - column > (kVectors - 1) * kStep; column += kVectors * kStep) {
+    for (; panel.columns - column > (kVectors - 1) * kStep; column += kVectors * kStep) {
       reduce_tile<Kind, kVectors>(kind, column);
     }
     if constexpr (kVectors > 1) reduce_tiles<Kind, kVectors - 1>(kind, column);
@@ -104,17 +112,17 @@ class GatherPass {
   template <class Kind, int kVectors>
   __attribute__((noinline)) void reduce_tile(Kind weight, int column) {
     constexpr bool kExtremum = Kind::kExtremum;
-    const bool fetched = Kind::kMasked && stage_.fetches_rows();
-    const int64_t out_column = panel_.first + column;
-    const auto* const keep = stage_.keep + column / kWordColumns;
+    const bool fetched = Kind::kMasked && stage.fetches_rows();
+    const int64_t out_column = panel.first + column;
+    const auto* const keep = stage.keep + column / kWordColumns;
     const int first_bit = Kind::kMostVectors * kStep % kWordColumns ? column % kWordColumns : 0;
-    const int last_column = last_touched<T>(min(panel_.columns - column, kVectors * kStep));
+    const int last_column = last_touched<T>(min(panel.columns - column, kVectors * kStep));
 
-    for (int r = 0; r < batch_.run_count; ++r) {
-      const Run run = batch_.runs[r];
+    for (int r = 0; r < batch.run_count; ++r) {
+      const Run run = batch.runs[r];
       V sum[kVectors];
       Ints winner[kVectors];
-      const bool resumed = kExtremum && r == 0 && batch_.resumed;
+      const bool resumed = kExtremum && r == 0 && batch.resumed;
       DM_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         sum[v] = resumed ? load(sink_.open.value + out_column + v * kStep) : V{};
@@ -123,11 +131,11 @@ class GatherPass {
 
       for (int64_t e = run.begin; e < run.end; ++e) {
         if (!fetched) {
-          const T* ahead = opaque(stage_.row[e + kPrefetchEdges] + column);
+          const T* ahead = opaque(stage.row[e + kPrefetchEdges] + column);
           prefetch<(kVectors - 1) * kStep + 1>(ahead);
           prefetch(ahead + last_column);
         }
-        const T* from = opaque(stage_.row[e] + column);
+        const T* from = opaque(stage.row[e] + column);
         const uint32_t* words = opaque(keep[0] + e);
         DM_UNROLL
         for (int v = 0; v < kVectors; ++v) {
@@ -137,7 +145,7 @@ class GatherPass {
           const V w = weight(e, column / kStep + v);
           if constexpr (kExtremum) {
             keep_larger(sum[v], winner[v], select(bits, bit, x * w, V{}),
-                        splat(IntOf<T>(m_.csr.position[batch_.slot + e])));
+                        splat(IntOf<T>(m_.csr.position[batch.slot + e])));
           } else {
             sum[v] = Kind::kMasked ? add_kept(bits, bit, sum[v], x, w) : sum[v] + x * w;
           }
@@ -154,36 +162,12 @@ class GatherPass {
 
   const DmGatherReduce& op_;
   const DmMessages& m_;
-  const Panel panel_;
-  Batch batch_;
-  Stage<T> stage_;
   const Sink<T> sink_;
 };
 
 template <class T>
 const char* gather_reduce(const DmGatherReduce& op, const DmCpu& cpu) {
-  const DmCsr& csr = op.messages.csr;
-  const int64_t width = op.messages.heads * op.messages.head_width;
-  const Tasks tasks(csr, width);
-  const Partials<T> partials(op, tasks.count);
-  if (!partials.allocated()) return kOutOfMemory;
-
-  parallel_for(cpu, tasks.count, [&](int64_t task) {
-    const Cursor start = tasks.start(task), stop = tasks.start(task + 1);
-    for (int64_t column = 0; column < width; column += kPanelColumns) {
-      GatherPass<T>(op, column, start, stop, partials.closing(task), partials.open(task)).run();
-    }
-  });
-
-  const Output<T> output(op);
-  parallel_for(cpu, tasks.count, [&](int64_t task) {
-    const Cursor start = tasks.start(task);
-    const int32_t row = start.row;
-    if (start.slot > csr.ptr[row] && tasks.start(task + 1).row > row) {
-      output.merge(row, partials, tasks.first_of(row), task);
-    }
-  });
-  return nullptr;
+  return reduce_rows<T>(op, cpu, [&](auto... place) { GatherPass<T>(op, place...).run(); });
 }
 
 }  // namespace

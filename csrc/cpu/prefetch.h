@@ -26,6 +26,25 @@ constexpr int last_touched(int columns) {
   return ceil_div(columns, kUnit) * kUnit - 1;
 }
 
+template <class T>
+DM_INLINE void prefetch_row(const T* row, int columns) {
+  const int last = last_touched<T>(columns);
+  for (int c = 0; c < last; c += kCacheLine / sizeof(T)) prefetch(row + c);
+  prefetch(row + last);
+}
+
+// Requests the rows of an array that the next batch's slots pick, up to two lines of each.
+template <class E>
+DM_INLINE void prefetch_next(const DmCsr& csr, const Batch& batch, const int32_t* picks,
+                             const E* array, int64_t width) {
+  const int64_t first = int64_t{batch.slot} + batch.edges;
+  const int64_t last = min<int64_t>(width - 1, kCacheLine / sizeof(E));
+  for (int64_t slot = first, end = min(first + batch.edges, csr.slots); slot < end; ++slot) {
+    prefetch(array + picks[slot] * width);
+    prefetch(array + picks[slot] * width + last);
+  }
+}
+
 // Requests the cache lines of kDrawEdges rows. Their first lines go in a burst, so that their walks
 // of the page table overlap. The others are dealt out in equal shares, so that none has to wait.
 template <class T>

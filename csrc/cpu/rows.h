@@ -112,7 +112,8 @@ class Output {
                 __builtin_convertvector(winner, Vec<int32_t, kLanes<Real>>), width_ - column);
   }
 
-  DM_INLINE void write_statistics(int32_t row, int64_t head, V peak, V total) const {
+  template <class Heads>
+  DM_INLINE void write_statistics(int32_t row, int64_t head, Heads peak, Heads total) const {
     const int64_t heads = op_.messages.heads, at = row * heads + head;
     store_first(static_cast<Real*>(op_.softmax.peak) + at, peak, heads - head);
     store_first(static_cast<Real*>(op_.softmax.total) + at, total, heads - head);
@@ -169,7 +170,7 @@ class Output {
       V peak = splat(-Real(INFINITY)), total = {};
       for (int64_t t = first; t <= last; ++t) peak = max(peak, load(part(t).peak + head));
       const auto share = [&](int64_t t) {
-        return Softmax::exp_below(load(part(t).peak + head), peak);
+        return exp_negative(Softmax::below(load(part(t).peak + head), peak));
       };
       for (int64_t t = first; t <= last; ++t) total += share(t) * load(part(t).total + head);
       write_statistics(row, head, peak, total);
@@ -248,6 +249,38 @@ class Sink {
   const Batch& batch_;
   const int32_t shared_row_;  // the row that an earlier task began, or -1
 };
+
+inline DmGatherReduce plain_sum(const DmMessages& messages, void* out) {
+  return {messages, {}, DM_SUM, out, nullptr, nullptr, 1, 0};
+}
+
+// Calls pass(first column, start, stop, closing, open) for each task and panel, then merges the
+// rows that tasks shared.
+template <class T, class Pass>
+const char* reduce_rows(const DmGatherReduce& op, const DmCpu& cpu, Pass pass) {
+  const DmCsr& csr = op.messages.csr;
+  const int64_t width = op.messages.heads * op.messages.head_width;
+  const Tasks tasks(csr, width);
+  const Partials<T> partials(op, tasks.count);
+  if (!partials.allocated()) return kOutOfMemory;
+
+  parallel_for(cpu, tasks.count, [&](int64_t task) {
+    const Cursor start = tasks.start(task), stop = tasks.start(task + 1);
+    for (int64_t column = 0; column < width; column += kPanelColumns) {
+      pass(column, start, stop, partials.closing(task), partials.open(task));
+    }
+  });
+
+  const Output<T> output(op);
+  parallel_for(cpu, tasks.count, [&](int64_t task) {
+    const Cursor start = tasks.start(task);
+    const int32_t row = start.row;
+    if (start.slot > csr.ptr[row] && tasks.start(task + 1).row > row) {
+      output.merge(row, partials, tasks.first_of(row), task);
+    }
+  });
+  return nullptr;
+}
 
 }  // namespace
 }  // namespace dm

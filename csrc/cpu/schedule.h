@@ -69,6 +69,9 @@ struct Panel {
     return int(min<int64_t>(max<int64_t>((first_head + head) * head_width - first, 0), columns));
   }
 
+  // Whether its first head began in the panel before.
+  bool continues_head() const { return first_head * head_width < first; }
+
   const int64_t first;
   const int columns;
   const int64_t first_head;
@@ -124,6 +127,22 @@ class Batch {
   const int capacity_;
   Cursor next_;
   const Cursor stop_;
+};
+
+// The number of each edge's run, found without a branch on a run's length. Edge -1 is in none.
+class RunNumbers {
+ public:
+  explicit RunNumbers(const Batch& batch) {
+    memset(numbers_, 0xFF, sizeof numbers_);
+    for (int r = 0; r < batch.run_count; ++r) numbers_[1 + batch.runs[r].begin] = int16_t(r);
+    int16_t number = 0;
+    for (int e = 1; e <= batch.edges; ++e) numbers_[e] = number = max(number, numbers_[e]);
+  }
+
+  DM_INLINE int operator[](int edge) const { return numbers_[1 + edge]; }
+
+ private:
+  int16_t numbers_[kBatchEdges + 2];
 };
 
 }  // namespace

@@ -17,6 +17,8 @@
 
 #include <math.h>
 
+#include <utility>
+
 #include "vector.h"
 
 namespace dm {
@@ -115,6 +117,26 @@ DM_INLINE E sum_lanes(Vec<E, kCount> value) {
     memcpy(halves, &value, sizeof value);
     return sum_lanes<E, kCount / 2>(halves[0] + halves[1]);
   }
+}
+
+// Halves the lanes that each of 2 * kHalf vectors takes up, and packs them into the first kHalf.
+template <class E, int kHalf, size_t... kLane>
+DM_INLINE void fold_pairs(Vec<E>* values, std::index_sequence<kLane...> lanes) {
+  constexpr int kCount = kLanes<E>;
+  DM_UNROLL
+  for (int i = 0; i < kHalf; ++i) {
+    const Vec<E> a = values[i], b = values[i + kHalf];
+    values[i] = shuffle<E, (kLane & kHalf ? kCount + kLane - kHalf : kLane)...>(a, b) +
+                shuffle<E, (kLane & kHalf ? kCount + kLane : kLane + kHalf)...>(a, b);
+  }
+  if constexpr (kHalf > 1) fold_pairs<E, kHalf / 2>(values, lanes);
+}
+
+// Lane i is the sum of the lanes of values[i]. Overwrites the values.
+template <class E>
+DM_INLINE Vec<E> sum_each(Vec<E> (&values)[kLanes<E>]) {
+  fold_pairs<E, kLanes<E> / 2>(values, std::make_index_sequence<kLanes<E>>());
+  return values[0];
 }
 
 // exp(x) for x <= 0, to about two units in the last place. Keeps NaN, and is 0 below -87.

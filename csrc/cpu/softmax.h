@@ -7,45 +7,51 @@
 namespace dm {
 namespace {
 
+// Layers have few heads, so these vectors are short for every instruction set.
 template <class Real>
-class Scores {
- public:
-  using V = Vec<Real>;
+struct Scores {
+  static constexpr int kHeads = 16 / sizeof(Real);
+  using Heads = Vec<Real, kHeads>;
+  static constexpr Real kLowest = -Real(INFINITY);
 
-  Scores(const DmMessages& m, const DmSoftmax& softmax) : m_(m), softmax_(softmax) {}
-
-  // A vector of heads from an array [targets, heads].
-  DM_INLINE V of_target(const void* array, int32_t target, int64_t head) const {
-    return read(array, m_.csr.rows, target, head);
-  }
-
-  DM_INLINE V of_source(int32_t source, int64_t head) const {
-    return read(softmax_.score_src, m_.csr.nodes, source, head);
+  // The heads from `head` on, in a row of an array [rows, columns]. Later lanes hold anything.
+  static DM_INLINE Heads read(const void* array, int64_t rows, int64_t columns, int64_t row,
+                              int64_t head) {
+    const int64_t at = row * columns + head, left = rows * columns - at;
+    const Real* from = static_cast<const Real*>(array) + at;
+    if (__builtin_expect(left >= kHeads, 1)) return load_bytes<Heads>(from);
+    Heads last = {};
+    for (int i = 0; i < left; ++i) last[i] = from[i];
+    return last;
   }
 
   // The derivative of activate().
-  DM_INLINE V slope(V x) const {
-    return x > 0 ? splat(Real(1)) : splat(Real(softmax_.negative_slope));
-  }
+  DM_INLINE Heads slope(Heads x) const { return x > 0 ? Real(1) - Heads{} : negative_slope - Heads{}; }
 
   // leaky_relu(x), except that -inf stays -inf, where a slope of 0 would make it NaN.
-  DM_INLINE V activate(V x) const { return x == -Real(INFINITY) ? x : x * slope(x); }
+  DM_INLINE Heads activate(Heads x) const { return x == kLowest ? x : x * slope(x); }
 
-  // exp(score - peak), which is 0 rather than NaN while every score so far is -inf.
-  static DM_INLINE V exp_below(V score, V peak) {
-    return exp_negative(score - (peak == -Real(INFINITY) ? V{} : peak));
+  // score - peak, which is -inf rather than NaN while every score so far is -inf.
+  template <class V>
+  static DM_INLINE V below(V score, V peak) {
+    return score - (peak == kLowest ? V{} : peak);
   }
 
-  static DM_INLINE V inverse(V total) { return total == 0 ? V{} : 1 / total; }
-
- private:
-  DM_INLINE V read(const void* array, int64_t rows, int32_t row, int64_t head) const {
-    const Real* values = static_cast<const Real*>(array);
-    return load_before(values + row * m_.heads + head, values + rows * m_.heads);
+  template <class V>
+  static DM_INLINE V inverse(V total) {
+    return total == 0 ? V{} : 1 / total;
   }
 
-  const DmMessages& m_;
-  const DmSoftmax& softmax_;
+  // Exponentiates in place, in whole vectors: `values` needs room for one more.
+  static DM_INLINE void exponentiate(Heads* values, int count) {
+    constexpr int kStep = kLanes<Real> / kHeads;
+    store_bytes(values + count, Vec<Real>{});
+    for (int i = 0; i < count; i += kStep) {
+      store_bytes(values + i, exp_negative(load_bytes<Vec<Real>>(values + i)));
+    }
+  }
+
+  const Real negative_slope;
 };
 
 }  // namespace

@@ -12,6 +12,47 @@ namespace {
 
 constexpr int kWordColumns = 32;
 
+// One panel of a matrix, where a whole vector can be read at any column: its last rows are read
+// from a padded copy. A null matrix is zeros.
+template <class T>
+class Padded {
+ public:
+  Padded(const void* data, int64_t rows, int64_t width, const Panel& panel)
+      : data_(static_cast<const T*>(data)),
+        width_(data ? width : 0),
+        first_(data ? panel.first : 0),
+        tail_start_(max<int64_t>(rows * width_ - panel.columns - kLanes<RealOf<T>>, 0)) {
+    const int64_t tail = rows * width_ - tail_start_;
+    memset(tail_, 0, sizeof tail_);
+    if (tail) memcpy(tail_, data_ + tail_start_, tail * sizeof(T));
+  }
+
+  DM_INLINE const T* row(int64_t number) const {
+    const int64_t at = number * width_ + first_;
+    return at < tail_start_ ? data_ + at : tail_ + (at - tail_start_);
+  }
+
+  // rows[i] = row(numbers[i]) for `count` numbers, then any readable row up to `wanted`.
+  DM_INLINE void find_rows(const int32_t* numbers, int count, int wanted, const T** rows) const {
+    const T* first = data_ + first_;
+    const uint32_t width = uint32_t(width_);
+    int32_t highest = 0;
+    for (int i = 0; i < count; ++i) {
+      rows[i] = first + uint64_t{uint32_t(numbers[i])} * width;
+      highest = max(highest, numbers[i]);
+    }
+    if (highest * width_ + first_ >= tail_start_) {
+      for (int i = 0; i < count; ++i) rows[i] = row(numbers[i]);
+    }
+    for (int i = count; i < wanted; ++i) rows[i] = tail_;
+  }
+
+ private:
+  const T* const data_;
+  const int64_t width_, first_, tail_start_;
+  T tail_[kPanelColumns + 2 * kLanes<RealOf<T>>];
+};
+
 template <class T>
 class Stage {
  public:
@@ -23,17 +64,12 @@ class Stage {
         width_(m.heads * m.head_width),
         words_(ceil_div(panel.columns, kWordColumns)),
         blocks_(m.mask.per_column ? ceil_div(panel.columns, kBlock) : 1),
-        tail_start_(max<int64_t>(m.csr.nodes * width_ - panel.columns - kLanes<Real>, 0)),
+        x_(m.x, m.csr.nodes, width_, panel),
         philox_(m.mask, m.mask.per_column ? uint32_t(panel.first / kBlock) : 0, blocks_),
         limit_(Philox::limit(splat(int32_t(m.mask.threshold)))),
         scale_(scale(int32_t(m.mask.threshold))),
         plain_(m.mask.per_column && !m.mask.thresholds && m.mask.threshold < kDraws),
-        lines_(static_cast<const T*>(m.x) + panel.first, width_, panel.columns,
-               fetches_rows() ? blocks_ * Philox::kPauses : 0) {
-    const int64_t tail = m.csr.nodes * width_ - tail_start_;
-    if (tail) memcpy(tail_, static_cast<const T*>(m.x) + tail_start_, tail * sizeof(T));
-    memset(tail_ + tail, 0, kLanes<Real> * sizeof(T));
-  }
+        lines_(x_.row(0), width_, panel.columns, fetches_rows() ? blocks_ * Philox::kPauses : 0) {}
 
   // Whether prepare() requests the rows of x. Otherwise that is left to the loop that reads them.
   bool fetches_rows() const { return m_.mask.drops && m_.mask.per_column; }
@@ -114,14 +150,6 @@ class Stage {
     if (m_.edge_weight) prefetch<kDrawEdges>(csr.position + slot);
   }
 
-  DM_INLINE void prefetch_row(int edge) const {
-    const int last = last_touched<T>(panel_.columns);
-    for (int c = 0; c < last; c += kLineColumns) prefetch(row[edge] + c);
-    prefetch(row[edge] + last);
-  }
-
-  static constexpr int kLineColumns = kCacheLine / sizeof(T);
-
   // Each edge's columns of x, up to a multiple of kDrawEdges and kPrefetchEdges more. A whole
   // vector can be read at any of the columns, so odd widths need no masked loads.
   alignas(kCacheLine) const T* row[kBatchEdges + kPrefetchEdges];
@@ -134,20 +162,7 @@ class Stage {
   DM_INLINE void find_rows(const Batch& batch) {
     const int wanted = ceil_div(batch.edges, kDrawEdges) * kDrawEdges + kPrefetchEdges;
     const int count = int(min<int64_t>(wanted, m_.csr.slots - batch.slot));
-    const int32_t* index = m_.csr.index + batch.slot;
-    const T* x = static_cast<const T*>(m_.x);
-    const int64_t first = panel_.first, tail_start = tail_start_;
-    const uint32_t width = uint32_t(width_);
-    int32_t highest = 0;
-    for (int e = 0; e < count; ++e) {
-      row[e] = x + first + uint64_t{uint32_t(index[e])} * width;
-      highest = max(highest, index[e]);
-    }
-    for (int e = 0; highest * width_ + first >= tail_start && e < count; ++e) {
-      const int64_t at = index[e] * width_ + first;
-      if (at >= tail_start) row[e] = tail_ + (at - tail_start);
-    }
-    for (int e = count; e < wanted; ++e) row[e] = tail_;
+    x_.find_rows(m_.csr.index + batch.slot, count, wanted, row);
   }
 
   DM_INLINE void find_thresholds(const Batch& batch) {
@@ -226,8 +241,7 @@ class Stage {
   const Panel& panel_;
   const int64_t width_;
   const int words_, blocks_;
-  const int64_t tail_start_;
-  T tail_[kPanelColumns + 2 * kLanes<Real>];  // a padded copy of x from tail_start_ on
+  const Padded<T> x_;
   const Philox philox_;
   const Philox::Limit limit_;  // this and the scale are for a rate that all edges share
   const Real scale_;

@@ -78,6 +78,16 @@ DM_INLINE Vec<E> splat(E value) {
   return value - Vec<E>{};  // unlike adding zero, this is exact for -0, so it folds away
 }
 
+// Picks lanes of a, then b.
+template <class E, int... kLane>
+DM_INLINE Vec<E> shuffle(Vec<E> a, Vec<E> b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  return __builtin_shuffle(a, b, Vec<IntOf<E>>{kLane...});
+#endif
+}
+
 template <class V>
 DM_INLINE constexpr V min(V a, V b) {
   return b < a ? b : a;
