@@ -47,7 +47,8 @@ void differentiate_attention(const DmAttentionGradient& op, GatherPass<T>& pass)
       alignas(kCacheLine) Heads share[kBatchEdges + kLanes<Real>], slope[kBatchEdges];
       for (int e = 0; e < edges; ++e) {
         const int32_t source = batch.runs[run_of[e]].row;
-        const Heads sum = Softmax::read(op.score_src, sources, heads, source, head) + target(e, kScore);
+        const Heads sum =
+            Softmax::read(op.score_src, sources, heads, source, head) + target(e, kScore);
         slope[e] = scores.slope(sum);
         share[e] = Softmax::below(scores.activate(sum), target(e, kPeak));
       }

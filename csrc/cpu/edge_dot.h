@@ -2,7 +2,6 @@
 #pragma once
 
 #include "head_dots.h"
-#include "parallel.h"
 
 namespace dm {
 namespace {
@@ -35,14 +34,7 @@ void dot_pass(const DmEdgeDot& op, int64_t first_column, Cursor start, Cursor st
 template <class T>
 const char* edge_dot(const DmEdgeDot& op, const DmCpu& cpu) {
   if (op.softmax.score_src) return "the CPU takes attention's gradient in one pass";
-  const int64_t width = op.messages.heads * op.messages.head_width;
-  const Tasks tasks(op.messages.csr, width);
-  parallel_for(cpu, tasks.count, [&](int64_t task) {
-    const Cursor start = tasks.start(task), stop = tasks.start(task + 1);
-    for (int64_t column = 0; column < width; column += kPanelColumns) {
-      dot_pass<T>(op, column, start, stop);
-    }
-  });
+  for_each_pass(op.messages, cpu, [&](int64_t, auto... place) { dot_pass<T>(op, place...); });
   return nullptr;
 }
 

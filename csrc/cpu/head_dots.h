@@ -39,7 +39,8 @@ class HeadDots {
     for (int first = 0; first < batch.edges; first += kEdges) {
       const int count = min(batch.edges - first, kEdges);
       const T* y[kEdges];
-      for (int i = 0; i < kEdges; ++i) y[i] = y_.row(batch.runs[run_of[first + min(i, count - 1)]].row);
+      for (int i = 0; i < kEdges; ++i)
+        y[i] = y_.row(batch.runs[run_of[first + min(i, count - 1)]].row);
       for (int i = 0; !stage.fetches_rows() && i < kEdges; ++i) {
         prefetch_row(stage.row[first + i + kPrefetchEdges], panel_.columns);
       }

@@ -102,7 +102,8 @@ class HeadWeights {
     alignas(kCacheLine) Heads share[kBatchEdges + 1 + kLanes<Real>];
     Heads running = lowest;
     for (int e = 0; e < edges; ++e) {
-      const Heads sum = Softmax::read(of_source, sources, heads, index[e], head) + of_target[run_of[e]];
+      const Heads sum =
+          Softmax::read(of_source, sources, heads, index[e], head) + of_target[run_of[e]];
       share[e] = scores.activate(sum);
       peak[run_of[e]] = running = max(continued(e, running, lowest), share[e]);
     }
@@ -140,8 +141,8 @@ class HeadWeights {
   const Panel& panel_;
   const Batch& batch_;
   const Stage<T>& stage_;
-  int vector_head_[kPanelVectors];          // the head of each vector's first lane
-  Vec<IntOf<T>> lane_head_[kPanelVectors];  // each lane's head, counted from that one
+  int vector_head_[kPanelVectors];               // the head of each vector's first lane
+  Vec<IntOf<T>> lane_head_[kPanelVectors];       // each lane's head, counted from that one
   alignas(kCacheLine) Real weight_[kHeadTable];  // [edges, stride]
 };
 

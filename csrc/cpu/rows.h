@@ -259,16 +259,12 @@ inline DmGatherReduce plain_sum(const DmMessages& messages, void* out) {
 template <class T, class Pass>
 const char* reduce_rows(const DmGatherReduce& op, const DmCpu& cpu, Pass pass) {
   const DmCsr& csr = op.messages.csr;
-  const int64_t width = op.messages.heads * op.messages.head_width;
-  const Tasks tasks(csr, width);
+  const Tasks tasks(csr, op.messages.heads * op.messages.head_width);
   const Partials<T> partials(op, tasks.count);
   if (!partials.allocated()) return kOutOfMemory;
 
-  parallel_for(cpu, tasks.count, [&](int64_t task) {
-    const Cursor start = tasks.start(task), stop = tasks.start(task + 1);
-    for (int64_t column = 0; column < width; column += kPanelColumns) {
-      pass(column, start, stop, partials.closing(task), partials.open(task));
-    }
+  for_each_pass(op.messages, cpu, [&](int64_t task, auto... place) {
+    pass(place..., partials.closing(task), partials.open(task));
   });
 
   const Output<T> output(op);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../dropmessage.h"
+#include "parallel.h"
 #include "vector.h"
 
 namespace dm {
@@ -54,6 +55,18 @@ class Tasks {
   const DmCsr& csr_;
   int64_t length_;
 };
+
+// Calls pass(task, first column, start, stop) for each task, on one panel after the other.
+template <class Pass>
+void for_each_pass(const DmMessages& m, const DmCpu& cpu, Pass pass) {
+  const int64_t width = m.heads * m.head_width;
+  const Tasks tasks(m.csr, width);
+  parallel_for(cpu, tasks.count, [&](int64_t task) {
+    const Cursor start = tasks.start(task), stop = tasks.start(task + 1);
+    for (int64_t column = 0; column < width; column += kPanelColumns)
+      pass(task, column, start, stop);
+  });
+}
 
 // The columns that one pass over a task covers, and the heads that they touch.
 struct Panel {

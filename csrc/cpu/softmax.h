@@ -26,7 +26,9 @@ struct Scores {
   }
 
   // The derivative of activate().
-  DM_INLINE Heads slope(Heads x) const { return x > 0 ? Real(1) - Heads{} : negative_slope - Heads{}; }
+  DM_INLINE Heads slope(Heads x) const {
+    return x > 0 ? Real(1) - Heads{} : negative_slope - Heads{};
+  }
 
   // leaky_relu(x), except that -inf stays -inf, where a slope of 0 would make it NaN.
   DM_INLINE Heads activate(Heads x) const { return x == kLowest ? x : x * slope(x); }
