@@ -103,7 +103,11 @@ def bench_build(race: Race, load: Load, order: str) -> None:
     torch.testing.assert_close(
         *(dm.drop_message(contenders.x, g, p=0) for g in (build(), work.graph))
     )
-    steps = {"both directions": lambda: build().prepare(), "one direction": build}
+    steps = {
+        "both directions": lambda: build().prepare(self_loops=False),
+        # Without columns, a call sorts the edges and runs no kernel.
+        "one direction": lambda: dm.drop_message(contenders.x.detach()[:, :0], build(), p=0),
+    }
     race(steps | {"fused": contenders.fused()}, order=order, **contenders.facts)
 
 

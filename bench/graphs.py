@@ -35,7 +35,8 @@ class Workload:
 
     @functools.cached_property
     def graph(self) -> dm.Graph:
-        return dm.Graph(self.edge_index, self.nodes, edge_weight=self.weight).prepare()
+        graph = dm.Graph(self.edge_index, self.nodes, edge_weight=self.weight)
+        return graph.prepare(self_loops=False)
 
     @functools.cached_property
     def matrices(self) -> list[Tensor]:
