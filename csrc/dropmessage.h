@@ -77,7 +77,8 @@ struct DmGatherReduce {
 };
 
 // out[position, head] = the dot product of that message's head with y[row, head].
-// With attention, `out` is the gradient of the edge's score instead, and `alpha` its weight.
+// With attention, on a GPU alone, `out` is the gradient of the edge's score instead, and `alpha`
+// its weight.
 struct DmEdgeDot {
   DmMessages messages;  // never transposed, and without edge_weight
   DmSoftmax softmax;
@@ -120,6 +121,20 @@ struct DmCpu {
   void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
   int64_t threads;
   int64_t isa;
+};
+
+// The gradients of attention, in one pass. GPUs get them from edge_dot and gather_reduce.
+struct DmAttentionGradient {
+  DmMessages messages;    // transposed and without weights; x is the gradient of the output
+  DmCsr forward;          // the other direction
+  const void* y;          // dtype [sources, width]: the x of the forward pass
+  const void* score_src;  // Real [sources, heads]
+  const void* of_target;  // Real [targets, 4, heads]: score_dst, peak, total, and DmEdgeDot's delta
+  double negative_slope;
+  void* grad_score;  // Real [positions, heads], as scratch
+  void* grad_y;      // dtype [sources, width]
+  void* grad_src;    // Real [sources, heads]
+  void* grad_dst;    // Real [targets, heads]
 };
 
 // Copies one or both ends of the edges to int32, and describes each end.
@@ -185,6 +200,7 @@ DM_API const char* dm_cpu_plan(const DmPlan*, const DmCpu*);
 DM_API const char* dm_cpu_weigh(const DmWeigh*, const DmCpu*);
 DM_API const char* dm_cpu_gather_reduce(const DmGatherReduce*, const DmCpu*);
 DM_API const char* dm_cpu_edge_dot(const DmEdgeDot*, const DmCpu*);
+DM_API const char* dm_cpu_attention_gradient(const DmAttentionGradient*, const DmCpu*);
 DM_API const char* dm_cpu_gated(const DmGated*, const DmCpu*);
 
 // ---- CUDA ----

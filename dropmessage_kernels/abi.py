@@ -24,6 +24,8 @@ _DECLARED = {
     "DmEdgeDot": "DmMessages messages; DmSoftmax softmax; P y out delta alpha",
     "DmGated": "DmMessages messages; DmTerms value gate other; d above below; q to; P out",
     "DmCpu": "P parallel; q threads isa",
+    "DmAttentionGradient": "DmMessages messages; DmCsr forward; P y score_src of_target; "
+    "d negative_slope; P grad_score grad_y grad_src grad_dst",
     "DmNarrow": "P values; q value_bytes ends count; P narrow; q compare; P result",
     "DmSort": "P row node; q rows edges loops ordered; P ptr index position id",
     "DmWeigh": "P ptr index position; q rows slots; P weight of_row of_node; q real_bytes; P out",
@@ -41,9 +43,10 @@ FUNCTIONS = {
     "narrow": "DmNarrow",
     "sort": "DmSort",
     "weigh": "DmWeigh",
+    "attention_gradient": "DmAttentionGradient",
     "plan": "DmPlan",
 }
-"""Each takes its struct, then DmCpu or DmCuda. Only the CPU library has the planner's."""
+"""Each takes its struct, then DmCpu or DmCuda. The CUDA library has only the first three."""
 
 
 def fields(name: str) -> dict[str, str]:
@@ -58,18 +61,19 @@ def fields(name: str) -> dict[str, str]:
     return found
 
 
-def _layout(name: str, without: str | None = None) -> struct.Struct:
-    """`without` is the first member, if that is packed apart."""
-    codes = [code for path, code in fields(name).items() if path.partition(".")[0] != without]
+def _layout(name: str, without: tuple[str, ...] = ()) -> struct.Struct:
+    """`without` names the first members, if they are packed apart."""
+    codes = [code for path, code in fields(name).items() if path.partition(".")[0] not in without]
     return struct.Struct("".join(codes))
 
 
 # A call joins three parts: the graph's, which is packed once, the messages' and the function's.
 CSR = _layout("DmCsr")
-MESSAGES = _layout("DmMessages", without="csr")
-GATHER_REDUCE = _layout("DmGatherReduce", without="messages")
-EDGE_DOT = _layout("DmEdgeDot", without="messages")
-GATED = _layout("DmGated", without="messages")
+MESSAGES = _layout("DmMessages", without=("csr",))
+GATHER_REDUCE = _layout("DmGatherReduce", without=("messages",))
+EDGE_DOT = _layout("DmEdgeDot", without=("messages",))
+GATED = _layout("DmGated", without=("messages",))
+ATTENTION_GRADIENT = _layout("DmAttentionGradient", without=("messages", "forward"))
 CPU, CUDA = _layout("DmCpu"), _layout("DmCuda")
 NARROW, SORT, WEIGH = _layout("DmNarrow"), _layout("DmSort"), _layout("DmWeigh")
 PLAN = _layout("DmPlan")

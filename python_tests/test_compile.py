@@ -85,7 +85,7 @@ def test_opcheck(device, monkeypatch, overload):
     calls = {op: args for op, args in recorder.calls.items() if op.name() in registered}
     assert {op.name() for op in calls} == registered
     for op, args in calls.items():
-        constant = "thresholds" in op.name() or "attention_edges" in op.name()
+        constant = "thresholds" in op.name() or "attention_gradients" in op.name()
         args = [
             value.detach().clone().requires_grad_(
                 value.is_floating_point() and not constant and "gate_" not in argument.name

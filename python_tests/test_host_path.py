@@ -201,7 +201,7 @@ INPUTS = {
     "gather_extremum": [X, WEIGHT, "max", False],
     "edge_dot": [X, Y, Y.int(), True, False],
     "attention": [X, *SCORES, 0.2],
-    "attention_edges": [X, Y, SCORES[1], *SCORES, SCORES[1], SCORES[1], 0.2],
+    "attention_gradients": [X, Y, SCORES[1], *SCORES, SCORES[1], SCORES[1], 0.2, True],
     "gated_sum": [X, Y, torch.ones(6, 2, 4), WEIGHT, X, Y, None, 1.0, 0.0, False, "source"],
     "gated_dot": [X, Y, None, X, Y, None, X, Y, torch.ones(6, 2, 4), 1.0, 0.0, False, True],
 }

@@ -8,31 +8,6 @@
 namespace dm {
 namespace {
 
-// One panel of a matrix, where a whole vector can be read at any column. A null matrix is zeros.
-template <class T>
-class Padded {
- public:
-  Padded(const void* data, int64_t rows, int64_t width, const Panel& panel)
-      : data_(static_cast<const T*>(data)),
-        width_(data ? width : 0),
-        first_(data ? panel.first : 0),
-        tail_start_(max<int64_t>(rows * width_ - panel.columns - kLanes<RealOf<T>>, 0)) {
-    const int64_t tail = rows * width_ - tail_start_;
-    memset(tail_, 0, sizeof tail_);
-    if (tail) memcpy(tail_, data_ + tail_start_, tail * sizeof(T));
-  }
-
-  DM_INLINE const T* row(int64_t number) const {
-    const int64_t at = number * width_ + first_;
-    return at < tail_start_ ? data_ + at : tail_ + (at - tail_start_);
-  }
-
- private:
-  const T* const data_;
-  const int64_t width_, first_, tail_start_;
-  T tail_[kPanelColumns + 2 * kLanes<RealOf<T>>];
-};
-
 template <class T>
 struct PaddedTerms {
   // The terms' rows for one edge.
@@ -105,25 +80,24 @@ class GatedPass {
 
   // Requests the scattered rows of a later edge.
   template <bool kEdgeTerms>
-  DM_INLINE void prefetch(int64_t slot) const {
+  DM_INLINE void prefetch_edge(int64_t slot) const {
     if (slot >= m_.csr.slots) return;
-    const auto request = [&](const T* row) {
-      for (int c = 0; c < panel_.columns; c += kCacheLine / sizeof(T)) __builtin_prefetch(row + c);
-    };
+    const auto request = [&](const T* row)
+                             __attribute__((always_inline)) { prefetch_row(row, panel_.columns); };
     const int32_t index = m_.csr.index[slot], position = m_.csr.position[slot];
-    if (op_.value.node) request(value_.node.row(index));
-    if (op_.gate.node && op_.gate.node != op_.value.node) request(gate_.node.row(index));
+    if (m_.x && !stage_.fetches_rows()) request((op_.value.node ? value_ : gate_).node.row(index));
+    if (op_.gate.node && op_.gate.node != m_.x) request(gate_.node.row(index));
     if (kEdgeTerms) request((op_.gate.edge ? gate_ : value_).edge.row(position));
     if (m_.weight_heads > 1 || op_.to == DM_TO_DOTS) {
       const void* by_head = op_.to == DM_TO_DOTS ? op_.out : m_.edge_weight;
-      __builtin_prefetch(static_cast<const Real*>(by_head) + position * m_.heads);
+      prefetch(static_cast<const Real*>(by_head) + position * m_.heads);
     }
   }
 
   template <int kTo, bool kEdgeTerms>
   __attribute__((noinline)) void send() {
     const V above = splat(Real(op_.above)), below = splat(Real(op_.below));
-    const bool continued = panel_.first_head * m_.head_width < panel_.first;
+    const bool continued = panel_.continues_head();
     const int strips = strip_count_;
     for (int r = 0; r < batch_.run_count; ++r) {
       const Run run = batch_.runs[r];
@@ -131,7 +105,7 @@ class GatedPass {
       for (int s = 0; kTo == DM_TO_ROWS && s < strips; ++s) sum[s] = V{};
 
       for (int e = run.begin; e < run.end; ++e) {
-        prefetch<kEdgeTerms>(int64_t{batch_.slot} + e + kPrefetchEdges);
+        prefetch_edge<kEdgeTerms>(int64_t{batch_.slot} + e + kPrefetchEdges);
         const int32_t index = m_.csr.index[batch_.slot + e];
         const int32_t position = m_.csr.position[batch_.slot + e];
         const auto value = value_.at(index, run.row, position);
@@ -211,36 +185,14 @@ class GatedPass {
 
 template <class T>
 const char* gated(const DmGated& op, const DmCpu& cpu) {
-  DmGatherReduce sum = {};
-  sum.messages = op.messages;
-  sum.reduce = DM_SUM;
-  sum.out = op.out;
-  sum.gain = 1;
+  DmGatherReduce sum = plain_sum(op.messages, op.out);
   // The stage requests the rows of x while it draws the mask.
   sum.messages.x = op.value.node ? op.value.node : op.gate.node;
-  if (!sum.messages.x) sum.messages.csr.nodes = 0;
 
-  const DmCsr& csr = op.messages.csr;
-  const int64_t width = op.messages.heads * op.messages.head_width;
-  const Tasks tasks(csr, width);
-  const Partials<T> partials(sum, tasks.count);
-  if (!partials.allocated()) return kOutOfMemory;
-  parallel_for(cpu, tasks.count, [&](int64_t task) {
-    const Cursor start = tasks.start(task), stop = tasks.start(task + 1);
-    for (int64_t column = 0; column < width; column += kPanelColumns) {
-      GatedPass<T>(op, sum, column, start, stop, partials.closing(task), partials.open(task)).run();
-    }
-  });
-  if (op.to != DM_TO_ROWS) return nullptr;
-
-  const Output<T> output(sum);
-  parallel_for(cpu, tasks.count, [&](int64_t task) {
-    const Cursor start = tasks.start(task);
-    const int32_t row = start.row;
-    if (start.slot > csr.ptr[row] && tasks.start(task + 1).row > row) {
-      output.merge(row, partials, tasks.first_of(row), task);
-    }
-  });
+  const auto pass = [&](auto... place) { GatedPass<T>(op, sum, place...).run(); };
+  if (op.to == DM_TO_ROWS) return reduce_rows<T>(sum, cpu, pass);
+  for_each_pass(op.messages, cpu,
+                [&](int64_t, auto... place) { pass(place..., Partial<T>{}, Partial<T>{}); });
   return nullptr;
 }
 

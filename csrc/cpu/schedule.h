@@ -1,4 +1,4 @@
-// Cuts the work into tasks for threads, and a task into panels and batches that fit the L1 cache.
+// Cuts the work into tasks for threads, and a task into panels and batches that stay in the cache.
 //
 // Tasks are equal stretches of the sequence "a row's edges, the row's end, the next row's edges",
 // so hubs and runs of empty rows balance alike. The cuts depend on the graph and the width alone,
@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../dropmessage.h"
+#include "parallel.h"
 #include "vector.h"
 
 namespace dm {
@@ -13,9 +14,8 @@ namespace {
 
 constexpr int kPanelColumns = 256;
 constexpr int kBatchEdges = 256;      // at most
-constexpr int kBatchElements = 4096;  // edges x columns that a batch aims for
-constexpr int kPhiloxChains = 2;      // independent vectors of counters, to cover the latency
-constexpr int kDrawEdges = kPhiloxChains * kLanes<uint32_t>;
+constexpr int kBatchElements = 8192;  // edges x columns that a batch aims for
+constexpr int kDrawEdges = kPhiloxChains * kLanes<uint32_t>;  // whose masks are drawn together
 
 struct Cursor {
   int32_t row, slot;
@@ -56,6 +56,18 @@ class Tasks {
   int64_t length_;
 };
 
+// Calls pass(task, first column, start, stop) for each task, on one panel after the other.
+template <class Pass>
+void for_each_pass(const DmMessages& m, const DmCpu& cpu, Pass pass) {
+  const int64_t width = m.heads * m.head_width;
+  const Tasks tasks(m.csr, width);
+  parallel_for(cpu, tasks.count, [&](int64_t task) {
+    const Cursor start = tasks.start(task), stop = tasks.start(task + 1);
+    for (int64_t column = 0; column < width; column += kPanelColumns)
+      pass(task, column, start, stop);
+  });
+}
+
 // The columns that one pass over a task covers, and the heads that they touch.
 struct Panel {
   Panel(const DmMessages& m, int64_t first_column)
@@ -69,6 +81,9 @@ struct Panel {
   int head_start(int head) const {
     return int(min<int64_t>(max<int64_t>((first_head + head) * head_width - first, 0), columns));
   }
+
+  // Whether its first head began in the panel before.
+  bool continues_head() const { return first_head * head_width < first; }
 
   const int64_t first;
   const int columns;
@@ -125,6 +140,22 @@ class Batch {
   const int capacity_;
   Cursor next_;
   const Cursor stop_;
+};
+
+// The number of each edge's run, found without a branch on a run's length. Edge -1 is in none.
+class RunNumbers {
+ public:
+  explicit RunNumbers(const Batch& batch) {
+    memset(numbers_, 0xFF, sizeof numbers_);
+    for (int r = 0; r < batch.run_count; ++r) numbers_[1 + batch.runs[r].begin] = int16_t(r);
+    int16_t number = 0;
+    for (int e = 1; e <= batch.edges; ++e) numbers_[e] = number = max(number, numbers_[e]);
+  }
+
+  DM_INLINE int operator[](int edge) const { return numbers_[1 + edge]; }
+
+ private:
+  int16_t numbers_[kBatchEdges + 2];
 };
 
 }  // namespace

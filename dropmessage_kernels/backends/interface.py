@@ -185,6 +185,7 @@ class Backend(Protocol):
         """out[position, head] = that message's head . y[row, head].
 
         With a softmax, `out` is the gradient of the edge's score instead, and `alpha` its weight.
+        The CPU back end has `attention_gradient` for that.
         """
 
     def gated(self, m: Messages, terms: Gated, to: str, out: Tensor) -> None:

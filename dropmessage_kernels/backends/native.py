@@ -114,6 +114,19 @@ class _Native:
 class Cpu(_Native):
     library: CpuLibrary
 
+    def attention_gradient(
+        self,
+        m: Messages,
+        forward: Direction,
+        inputs: tuple[Tensor, Tensor, Tensor],
+        negative_slope: float,
+        outputs: tuple[Tensor, Tensor, Tensor, Tensor],
+    ) -> None:
+        """The inputs and outputs are DmAttentionGradient's, in its order."""
+        graph = forward.packed.get(self.library) or self._pack_graph(forward)
+        own = (*self._addresses(*inputs), negative_slope, *self._addresses(*outputs))
+        self._launch("attention_gradient", m, graph + abi.ATTENTION_GRADIENT.pack(*own), None)
+
 
 @functools.cache
 def cuda_library() -> Library:

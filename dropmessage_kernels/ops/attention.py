@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..backends import check_backend, select
 from ..backends.interface import Call, Messages, Softmax, real_dtype
+from ..backends.native import Cpu
 from ..eager import is_transformed
 from ..graph.cache import diagonal_plan
 from ..graph.inputs import FLOAT_DTYPES, Size, check_shape, check_tensor
@@ -16,7 +17,14 @@ from ..mask import KEEP_ALL, Rate, Seed
 from .arguments import check_features, read_graph, read_mask
 from .dispatch import run
 from .extremum import gather_extremum
-from .linear import dot_messages, gather_reduce, per_edge_output, spread_to_edges, sum_edges
+from .linear import (
+    GatherReduce,
+    dot_messages,
+    gather_reduce,
+    per_edge_output,
+    spread_to_edges,
+    sum_edges,
+)
 from .primitive import Gradients, Primitive, primitive
 
 
@@ -84,30 +92,65 @@ class Attention(Primitive):
 
         grad = grad.contiguous()
         delta = dot_messages(Call(diagonal_plan(out), KEEP_ALL, call.backend), grad, out, True)
-        alpha, grad_score = run(
-            "attention_edges", x, grad, delta, score_src, score_dst, peak, total, ctx.slope, call
-        )
-        grad_src = sum_edges(call, grad_score, by_source=True) if needs[1] else None
-        grad_dst = sum_edges(call, grad_score) if needs[2] else None
-        del grad_score
-        grad_x = gather_reduce(call, grad, alpha, transposed=True) if needs[0] else None
-        return grad_x, grad_src, grad_dst, None, None
+        saved = (score_src, score_dst, peak, total)
+        found = run("attention_gradients", x, grad, delta, *saved, ctx.slope, needs[0], call)
+        return (*[found[i] if needs[i] else None for i in range(3)], None, None)
 
 
-@primitive("attention_edges")
-class AttentionEdges(Primitive):
-    """Each edge's attention weight, and the gradient of its score. Only backward calls this."""
+@primitive("attention_gradients")
+class AttentionGradients(Primitive):
+    """Those of x, which is empty without `for_x`, and of both scores. Only backward calls this."""
 
     @staticmethod
-    def launch(*inputs: Any) -> tuple[Tensor, Tensor]:
-        x, grad, delta, *scores, slope, call = inputs
+    def launch(*inputs: Any) -> tuple[Tensor, ...]:
+        x, grad, delta, *scores, slope, for_x, call = inputs
         m = Messages(call, x, by_head=True)
-        softmax = _softmax(m, *scores, slope=slope)
+        softmax, backend = _softmax(m, *scores, slope=slope), select(call.backend, m.device)
         grad, delta = m.features("grad", grad, m.csr.rows), m.by_head("delta", delta, m.csr.rows)
-        alpha, grad_score = per_edge_output(m, x, True), per_edge_output(m, x, True)
-        if m.positions and m.width:
-            select(call.backend, m.device).edge_dot(m, grad, grad_score, softmax, delta, alpha)
-        return alpha, grad_score
+        if not (m.positions and m.width):
+            grad_x, *of_scores = (t.new_zeros(t.shape) for t in (x, *scores[:2]))
+        elif isinstance(backend, Cpu):
+            grad_x, *of_scores = _gradients_in_one_pass(backend, call, m, grad, delta, softmax)
+        else:
+            alpha, grad_score = per_edge_output(m, x, True), per_edge_output(m, x, True)
+            backend.edge_dot(m, grad, grad_score, softmax, delta, alpha)
+            of_scores = [_sum_scores(call, grad_score, by_source) for by_source in (True, False)]
+            del grad_score
+            grad_x = _weighted_sum(call, grad, alpha, transposed=True) if for_x else x
+        return (grad_x if for_x else x.new_empty(0), *of_scores)
+
+
+def _gradients_in_one_pass(
+    backend: Cpu, call: Call, m: Messages, grad: Tensor, delta: Tensor, softmax: Softmax
+) -> tuple[Tensor, Tensor, Tensor]:
+    assert m.x is not None
+    # Side by side, so that an edge finds all four of its target's in one place.
+    fields = (softmax.score_dst, softmax.peak, softmax.total, delta)
+    of_target = torch.stack(fields, 1, out=empty(delta, (m.csr.rows, len(fields), m.heads)))
+    found = (
+        empty(m.x, m.x.shape),
+        empty(delta, softmax.score_src.shape),
+        empty(delta, delta.shape),
+    )
+    backend.attention_gradient(
+        Messages(call, grad, by_head=True, transposed=True),
+        m.direction,
+        (m.x, softmax.score_src, of_target),
+        softmax.negative_slope,
+        (empty(delta, (m.positions, m.heads)), *found),
+    )
+    return found
+
+
+def _weighted_sum(call: Call, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+    return GatherReduce.launch(x, weight, None, None, 1.0, 0.0, False, transposed, call)
+
+
+def _sum_scores(call: Call, values: Tensor, by_source: bool) -> Tensor:
+    """`sum_edges`, below the dispatcher."""
+    nodes = call.plan.targets if by_source else call.plan.sources
+    ones = values.new_ones((nodes, values.shape[1], 1))
+    return _weighted_sum(call._replace(mask=KEEP_ALL), ones, values, by_source).squeeze(2)
 
 
 def attend(call: Call, x: Tensor, score_src: Tensor, score_dst: Tensor, slope: float) -> Tensor:

@@ -186,13 +186,13 @@ def _attention(x: Tensor, score_src: Tensor, score_dst: Tensor, *_: Any) -> tupl
 
 
 @_primitive(
-    "attention_edges",
+    "attention_gradients",
     "Tensor x, Tensor grad, Tensor delta, Tensor score_src, Tensor score_dst, Tensor peak, "
-    "Tensor total, float negative_slope",
-    "(Tensor, Tensor)",
+    "Tensor total, float negative_slope, bool for_x",
+    "(Tensor, Tensor, Tensor)",
 )
-def _attention_edges(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return _per_edge(x, True, rest[-1]), _per_edge(x, True, rest[-1])
+def _attention_gradients(x: Tensor, grad: Tensor, delta: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return x.new_empty(x.shape if rest[-2] else 0), *(t.new_empty(t.shape) for t in rest[:2])
 
 
 _VALUE = "Tensor? source, Tensor? target, Tensor? edge"

@@ -79,7 +79,9 @@ const char* serve(int64_t function, const Fields& problem, Fields launch) {
   if (function == 1) return call(dm_cpu_edge_dot, problem, launch);
   if (function == 2) return call(dm_cpu_gated, problem, launch);
   if (function == 3) return call(dm_cpu_narrow, problem, launch);
-  return function == 4 ? call(dm_cpu_sort, problem, launch) : call(dm_cpu_weigh, problem, launch);
+  if (function == 4) return call(dm_cpu_sort, problem, launch);
+  if (function == 5) return call(dm_cpu_weigh, problem, launch);
+  return call(dm_cpu_attention_gradient, problem, launch);
 }
 #endif
 
