@@ -11,7 +11,10 @@ from dropmessage_kernels import backends
 
 from .bench_op import Load
 from .contenders import Contenders, P
+from .cusparse import torchs_cusparse
 from .race import Race, Step
+from .sampling import BATCHES, small_graph
+from .sparse_peers import SparsePeers
 
 BACKENDS = ("cuda", "triton")
 DTYPES = ("float32", "bfloat16")
@@ -48,14 +51,19 @@ def _repeats(contenders: Contenders) -> int:
     return 10 if contenders.x.is_cuda and len(contenders.work.weight) < 10**7 else 1
 
 
+def _ours_and_products(contenders: SparsePeers, runs_on: dict[str, str]) -> dict[str, Step]:
+    has_cusparse = contenders.x.is_cuda and torch.version.hip is None
+    steps = {label: contenders.fused(backend) for label, backend in runs_on.items()}
+    return steps | contenders.products(torchs_cusparse() if has_cusparse else None)
+
+
 @pytest.mark.parametrize(("name", "width", "dtype"), CELLS)
 def bench_gpu(
     race: Race, load: Load, runs_on: dict[str, str], name: str, width: int, dtype: str
 ) -> None:
-    contenders = Contenders(load(name), width, dtype)
+    contenders = SparsePeers(load(name), width, dtype)
     x, edges = contenders.x, len(load(name).weight)
-    steps = {label: contenders.fused(backend) for label, backend in runs_on.items()}
-    steps |= contenders.spmm()
+    steps = _ours_and_products(contenders, runs_on)
     needed = (_COPIES_OF_MESSAGES * edges + 8 * len(x)) * width * x.itemsize
     if not x.is_cuda or needed < 0.7 * torch.cuda.mem_get_info(x.device)[1]:
         steps |= contenders.unfused(compiled=False)
@@ -67,6 +75,15 @@ def bench_gpu(
     moved = 2 * (edges * (width * x.itemsize + 12) + x.nbytes)
     contenders.facts |= {"moved_bytes": moved, "copy_bytes": block.nbytes}
     race(steps, rounds=5, repeats=_repeats(contenders), **contenders.facts)
+
+
+@pytest.mark.parametrize("width", [16, 128])
+@pytest.mark.parametrize("size", BATCHES)
+def bench_small(race: Race, load: Load, runs_on: dict[str, str], size: str, width: int) -> None:
+    """Kept graphs so small that the host sets the wall time."""
+    contenders = SparsePeers(small_graph(load("ogbn-arxiv"), size), width, "float32")
+    steps = _ours_and_products(contenders, runs_on) | contenders.unfused(compiled=False)
+    race(steps, repeats=_repeats(contenders), **contenders.facts)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from . import graphs
-from .race import Race
+from .race import CLOCKS, Race
 from .report import tables
 
 _RECORDS = pytest.StashKey[list[dict[str, Any]]]()
@@ -20,6 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("dropmessage").addoption
     add("--data-dir", type=Path, help="holds the real graphs; missing ones are generated")
     add("--device", default="cpu")
+    add("--clock", choices=CLOCKS, default="wall", help="device: count only a GPU's own work")
     add("--results", type=Path, help="each finished benchmark adds a line of JSON to this file")
     add("--rounds", type=int, help="default: each benchmark's own")
     add(
@@ -31,6 +32,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_RECORDS] = []
     if (folder := config.getoption("data_dir")) and not folder.is_dir():
         raise pytest.UsageError(f"--data-dir {folder} is not a folder")
+    measures_cpu = config.getoption("device") == "cpu" and config.getoption("shrink") == 1
+    if config.getoption("clock") == "device" and measures_cpu:
+        raise pytest.UsageError("--clock device needs --device cuda, or --shrink for a trial")
     if results := config.getoption("results"):
         results.parent.mkdir(parents=True, exist_ok=True)
 
@@ -43,7 +47,10 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
 @pytest.fixture(scope="session")
 def device(pytestconfig: pytest.Config) -> torch.device:
-    return torch.empty(0, device=pytestconfig.getoption("device")).device
+    device = torch.empty(0, device=pytestconfig.getoption("device")).device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # for cuSPARSE
+    return device
 
 
 @pytest.fixture(scope="session")
@@ -62,4 +69,5 @@ def race(request: pytest.FixtureRequest, benchmark: Any, device: torch.device) -
 
     torch.manual_seed(0)
     benchmark.group = request.function.__name__.removeprefix("bench_")
-    return Race(benchmark, device, request.config.getoption("rounds"), keep)
+    option = request.config.getoption
+    return Race(benchmark, device, option("rounds"), keep, option("clock"))

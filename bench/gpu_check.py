@@ -1,4 +1,4 @@
-"""Builds, tests, sanitises, benchmarks and sweeps the GPU kernels, offline, within 8 minutes.
+"""Builds, tests, sanitises, benchmarks and sweeps the GPU kernels, offline, within 10 minutes.
 
 A stage that fails or runs out of time stops no other, and results are written as they come.
 """
@@ -23,7 +23,7 @@ from . import report
 from .tables import from_dicts
 
 ROOT = Path(__file__).parents[1]
-TOTAL_SECONDS = 465
+TOTAL_SECONDS = 570
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 _NEEDS_NO_GPU = ("datasets", "distributed", "own_graph", "packaging", "train", "bench")
 _SMALL_CASE = ["python_tests/test_gpu.py", "-k", "other_launch_parameters"]
@@ -41,18 +41,10 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     """Phases, whose stages run side by side. A benchmark has the machine to itself."""
     major, minor = (9, 0) if rehearse else torch.cuda.get_device_capability()
     cores, folder = os.cpu_count() or 1, "build/gpu_check"
+    for_this_gpu = ["-DDROPMESSAGE_REQUIRE_CUDA=ON", f"-DCMAKE_CUDA_ARCHITECTURES={major}{minor}"]
     build = [
-        ["cmake", "-S", ".", "-B", folder],
-        [
-            "cmake",
-            "--build",
-            folder,
-            "--parallel",
-            str(cores),
-            "--target",
-            "all",
-            "dropmessage_cuda",
-        ],
+        ["cmake", "-S", ".", "-B", folder, *for_this_gpu],
+        ["cmake", "--build", folder, "--parallel", str(cores)],
         ["cmake", "--install", folder, "--prefix", "dropmessage_kernels"],
     ]
 
@@ -92,16 +84,20 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
         checks.append(Stage("compile for the sweep", 150, [warm_up], one_thread))
     bench += [f"--results={out / 'results.jsonl'}", *(trial if rehearse else [])]
     bench += [f"--data-dir={data_dir}"] if data_dir else []
+    op = ["bench/bench_gpu.py::bench_small", "bench/bench_gpu.py::bench_gpu"]
+    others = ["bench/bench_gpu.py::bench_kernels", "bench/bench_models.py"]
+    others += ["bench/bench_batches.py"]
+    # Device times vary little, and the sweep needs no other: launch parameters are the device's.
+    on_device = ["--clock=device", "--rounds=1" if rehearse else "--rounds=3"]
     timed = {
-        "benchmark": (150, ["bench/bench_gpu.py::bench_gpu"]),
-        "sweep": (60, ["bench/bench_gpu.py::bench_sweep"]),
-        "other kernels and models": (
-            60,
-            ["bench/bench_gpu.py::bench_kernels", "bench/bench_models.py"],
-        ),
+        "the op, wall time": (150, op),
+        "the op, device time": (150, op + on_device),
+        "other kernels and models, wall time": (60, others),
+        "other kernels and models, device time": (60, others + on_device),
+        "sweep, device time": (60, ["bench/bench_gpu.py::bench_sweep", *on_device]),
     }
     return [
-        [Stage("build", 120, build, {"TORCH_CUDA_ARCH_LIST": f"{major}.{minor}"})],
+        [Stage("build", 120, build)],
         checks,
         *([Stage(name, limit, [bench + chosen])] for name, (limit, chosen) in timed.items()),
     ]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from cpuinfo import get_cpu_info
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from dropmessage_kernels.library import cpu_library
 from dropmessage_kernels.train.measure import peak_bytes, seconds
@@ -27,12 +28,38 @@ def machine(device: torch.device) -> str:
     )
 
 
+def device_seconds(step: Step, device: torch.device) -> float:
+    """The time of a step's kernels, copies and fills on a GPU, without the gaps between them.
+
+    Events around the step would count the gaps in which the GPU waits for Python. In a trial on
+    the CPU, the outermost operators stand in for kernels.
+    """
+    kind = device.type.upper()
+    with profile(activities=[getattr(ProfilerActivity, kind)]) as profiler:
+        seconds(step, device)
+    microseconds = sum(
+        event.time_range.elapsed_us()
+        for event in profiler.events()
+        if event.device_type == getattr(DeviceType, kind)
+        and event.cpu_parent is None
+        and not event.is_user_annotation
+    )
+    if not microseconds:
+        raise RuntimeError(f"the profiler saw no work on {device}, so there is no device time")
+    return microseconds / 1e6
+
+
+# One process uses one clock: once attached, the profiler can slow later launches.
+CLOCKS = {"wall": seconds, "device": device_seconds}
+
+
 @dataclass
 class Race:
     benchmark: Any
     device: torch.device
     rounds: int | None
     keep: Callable[[dict[str, Any]], None]
+    clock: str = "wall"
 
     def __call__(
         self,
@@ -46,16 +73,19 @@ class Race:
         """The steps have been run once and checked. pytest-benchmark times the first; the others
         run before each of its rounds. One timing covers `repeats` calls."""
         times: dict[str, list[float]] = {name: [] for name in steps}
+        timer = CLOCKS[self.clock]
 
         def run(names: list[str]) -> None:
             for name in names:
-                taken = seconds(functools.partial(_repeat, steps[name], repeats), self.device)
+                taken = timer(functools.partial(_repeat, steps[name], repeats), self.device)
                 times[name].append(taken / repeats)
 
         first, *peers = steps
         rounds = self.rounds or rounds
         self.benchmark.pedantic(lambda: run([first]), setup=lambda: run(peers), rounds=rounds)
         record = {"format": FORMAT_VERSION, "benchmark": self.benchmark.group, **facts}
+        if self.clock != "wall":
+            record["clock"] = self.clock
         record |= {"machine": machine(self.device), "rounds": rounds}
         record["seconds"] = {name: round(statistics.median(t), 8) for name, t in times.items()}
         if memory:

@@ -12,6 +12,12 @@ from .tables import fill_page, from_dicts
 Record = dict[str, Any]
 Row = dict[str, object]
 _MEASURED = ("seconds", "bytes", "graph_bytes", "rounds")
+_GPU_PEERS = {
+    "spmm": "bare SpMM",
+    "autograd": "SpMM in autograd",
+    "unfused": "unfused",
+    "compiled": "compiled",
+}
 
 
 def read(path: Path) -> list[Record]:
@@ -117,10 +123,19 @@ def _gpu(r: Record) -> list[Row]:
     best = min(ours.values())
     row = _cell(r) | {"dtype": r["dtype"]}
     row |= {f"{kind}, ms": _ms(taken) for kind, taken in ours.items()}
-    for kind in ("spmm", "unfused", "compiled"):
-        row[f"{kind} / best"] = f"{_time(r, kind) / best:.2f}" if fastest(r, kind) else "not run"
-    row["best, GB/s"] = f"{r['moved_bytes'] / best / 1e9:,.0f}"
-    return [row | {"copy, GB/s": f"{r['copy_bytes'] / _time(r, 'copy') / 1e9:,.0f}"}]
+    for kind, peer in _GPU_PEERS.items():
+        row[f"{peer} / best"] = f"{_time(r, kind) / best:.2f}" if fastest(r, kind) else "not run"
+    row["fastest SpMM"] = str(fastest(r, "spmm")).partition(": ")[2]
+    if "unsupported" in r:
+        row["unsupported"] = ", ".join(r["unsupported"])
+    if "moved_bytes" in r:
+        row["best, GB/s"] = f"{r['moved_bytes'] / best / 1e9:,.0f}"
+        row["copy, GB/s"] = f"{r['copy_bytes'] / _time(r, 'copy') / 1e9:,.0f}"
+    return [row]
+
+
+def _batches(r: Record) -> list[Row]:
+    return _relative(r, {"graph": r["graph"], "model": r["model"], "edges": f"{r['edges']:,}"})
 
 
 _ROWS: dict[str, Callable[[Record], list[Row]]] = {
@@ -134,17 +149,21 @@ _ROWS: dict[str, Callable[[Record], list[Row]]] = {
     "build": _build,
     "overhead": _overhead,
     "gpu": _gpu,
+    "small": _gpu,
+    "batches": _batches,
     "sweep": lambda r: _relative(r, _cell(r) | {"dtype": r["dtype"], "back end": r["backend"]}),
     "kernels": lambda r: _relative(r, {"graph": r["graph"], "kernel": r["kernel"]}),
 }
 
 
 def tables(records: list[Record]) -> dict[str, str]:
+    """A table for each benchmark and clock. A record that names no clock has wall times."""
     result = {}
     for name, rows_of in _ROWS.items():
-        if own := [record for record in records if record["benchmark"] == name]:
-            result[name] = from_dicts([row for record in own for row in rows_of(record)])
-    headline = [r for r in records if r["benchmark"] == "spmm"]
+        for clock, title in ((None, name), ("device", f"{name}, device time")):
+            if own := [r for r in records if (r["benchmark"], r.get("clock")) == (name, clock)]:
+                result[title] = from_dicts([row for record in own for row in rows_of(record)])
+    headline = [r for r in records if r["benchmark"] == "spmm" and "clock" not in r]
     if headline := [r for r in headline if "arxiv" in r["graph"] or "flickr" in r["graph"]]:
         mean = statistics.geometric_mean(_time(r, "fused") / _time(r, "spmm") for r in headline)
         result["spmm"] += (
