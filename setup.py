@@ -5,11 +5,11 @@ and the remedy on one line.
 """
 
 import os
+import platform
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -24,7 +24,7 @@ DIAGNOSTICS = (r"^.*(?:\berror(?: #[\w-]+)?|\bfatal) *:.*", r"^CMake Error.*\n.*
 
 def compiler_problem() -> str | None:
     """Why no library can be built here, or None."""
-    if sys.platform == "win32":
+    if platform.system() == "Windows":
         return "the native kernels do not build on Windows; install under WSL"
     chosen = shlex.split(os.environ.get("CXX", ""))
     commands = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
@@ -60,14 +60,9 @@ def compile_libraries(build: Path, *extra_options: str) -> None:
     cmake("--build", build, "--parallel", jobs)
 
 
-def cuda_failure(output: str) -> str:
-    """The note for a build that fails with the CUDA kernels and succeeds without them."""
+def diagnostic(output: str) -> str:
     matches = (re.search(pattern, output, re.MULTILINE) for pattern in DIAGNOSTICS)
-    diagnostic = next((" ".join(match[0].split()) for match in matches if match), "no output")
-    return (
-        f"nvcc failed ({diagnostic:.400}); reinstall with `pip install -v` to see all of its "
-        "output, with CUDA_HOME for another toolkit, or with CUDAHOSTCXX for another host compiler"
-    )
+    return next((" ".join(match[0].split())[:400] for match in matches if match), "no output")
 
 
 class BuildLibraries(build_ext):
@@ -76,11 +71,19 @@ class BuildLibraries(build_ext):
         package.mkdir(parents=True, exist_ok=True)
         for stale in package.glob("libdropmessage_*"):
             stale.unlink()
-        if problem := compiler_problem():
-            self.warn(f"CPU tensors will take the SLOW reference path: {problem}")
-            for name in ("cpu", "cuda"):
-                (package / f"libdropmessage_{name}.txt").write_text(f"{problem}\n", "utf-8")
-            return
+        if not (problem := compiler_problem()):
+            try:
+                return self.build_into(package)
+            except subprocess.CalledProcessError as error:
+                # On Linux the CPU kernels are known to build, so a failure is one to be fixed.
+                if platform.system() == "Linux":
+                    raise
+                problem = f"the build failed on {platform.system()} ({diagnostic(error.output)})"
+        self.warn(f"CPU tensors will take the SLOW reference path: {problem}")
+        for name in ("cpu", "cuda"):
+            (package / f"libdropmessage_{name}.txt").write_text(f"{problem}\n", "utf-8")
+
+    def build_into(self, package: Path) -> None:
         build = Path(self.build_temp).resolve()
         try:
             compile_libraries(build)
@@ -88,7 +91,11 @@ class BuildLibraries(build_ext):
             # A fault of CUDA's must not cost the CPU library. Any other fault fails again.
             if (build / "libdropmessage_cuda.txt").exists():
                 raise
-            failure = cuda_failure(error.output)
+            failure = (
+                f"nvcc failed ({diagnostic(error.output)}); reinstall with `pip install -v` to see "
+                "all of its output, with CUDA_HOME for another toolkit, or with CUDAHOSTCXX for "
+                "another host compiler"
+            )
             compile_libraries(build, f"-DDROPMESSAGE_CUDA_FAILURE={failure}")
             self.warn(f"the CUDA kernels were not built: {failure}")
         cmake("--install", build, "--prefix", package)

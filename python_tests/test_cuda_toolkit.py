@@ -109,8 +109,12 @@ def test_cmakes_own_list_comes_first(configure, tmp_path, requested, expected):
     assert chosen(output) == expected
 
 
-def test_cudaarchs_is_read(configure, tmp_path):
-    assert chosen(configure(CUDA_HOME=toolkit(tmp_path), CUDAARCHS="89-real")) == "89-real"
+def test_the_order_of_the_variables(configure, tmp_path):
+    variables = {"CUDA_HOME": toolkit(tmp_path)}
+    rising = {"CUDAARCHS": 89, "TORCH_CUDA_ARCH_LIST": 80, "CMAKE_CUDA_ARCHITECTURES": 86}
+    for name, number in rising.items():
+        variables[name] = f"{number}-real"
+        assert chosen(configure(**variables)) == variables[name]
 
 
 def test_the_order_in_which_nvcc_is_found(configure, tmp_path):

@@ -154,3 +154,16 @@ def test_macos_gets_a_library_of_the_same_name(python, tmp_path):
     options += f" -DCMAKE_INSTALL_NAME_TOOL={shutil.which('true')}"
     built = python(*INSTALL, CXX=tool(tmp_path / "apple-c++", script), CMAKE_ARGS=options)
     assert set(installed(tmp_path, built)) == {"cpu.so", "cuda.txt"}
+
+
+@needs_cmake
+@pytest.mark.parametrize(("system", "said"), [("Darwin", "broken on purpose"), ("Windows", "WSL")])
+def test_other_systems_fall_back(python, tmp_path, system, said):
+    (tmp_path / "csrc/cpu/baseline.cpp").write_text("#error broken on purpose")
+    script = f"import platform, runpy, setuptools; platform.system = lambda: {system!r}\n"
+    script += "runpy.run_path('setup.py')"
+    built = python("-c", script, *INSTALL[1:], CMAKE_ARGS="-DDROPMESSAGE_CUDA=OFF")
+    notes = installed(tmp_path, built)
+    assert set(notes) == {"cpu.txt", "cuda.txt"}
+    assert said in notes["cpu.txt"]
+    assert "SLOW" in built.stderr
