@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,22 +21,43 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Kernel:
+    """The static methods know the instruction set: here NVIDIA's."""
+
     name: str
     registers: int
     stack_bytes: int
     instructions: list[Instruction]
 
+    @staticmethod
+    def is_spill(i: Instruction) -> bool:
+        return i.opcode.startswith(("STL", "LDL"))
+
+    @staticmethod
+    def is_branch(i: Instruction) -> bool:
+        return i.opcode.startswith("BRA")
+
+    @staticmethod
+    def is_philox(i: Instruction) -> bool:
+        return _PHILOX_MULTIPLIER in i.operands
+
+    @staticmethod
+    def load_bits(i: Instruction) -> int | None:
+        """The width of a load from global memory."""
+        if not i.opcode.startswith("LDG"):
+            return None
+        return int(width[1]) if (width := re.search(r"\.U?(8|16|64|128)\b", i.opcode)) else 32
+
     @property
     def spills(self) -> int:
         """Instructions that move registers to or from local memory."""
-        return sum(i.opcode.startswith(("STL", "LDL")) for i in self.instructions)
+        return sum(map(self.is_spill, self.instructions))
 
     def hot_loop(self) -> list[Instruction]:
         """Of the loops that hold no other, the one with the most Philox rounds."""
         spans = [
             (int(target[1], 16), i.address)
             for i in self.instructions
-            if i.opcode.startswith("BRA") and (target := re.search(r"0x([0-9a-f]+)", i.operands))
+            if self.is_branch(i) and (target := re.search(r"0x([0-9a-f]+)", i.operands))
         ]
         loops = [(start, end) for start, end in spans if start < end]
         bodies = [
@@ -45,13 +65,7 @@ class Kernel:
             for start, end in loops
             if not any(start < s and e < end for s, e in loops)
         ]
-        return max(bodies, key=lambda body: sum(_PHILOX_MULTIPLIER in i.operands for i in body))
-
-
-def load_widths(loop: list[Instruction]) -> Counter[int]:
-    """How many global loads of each width in bits."""
-    widths = (re.search(r"\.U?(8|16|64|128)\b", i.opcode) for i in loop if i.opcode[:3] == "LDG")
-    return Counter(int(width[1]) if width else 32 for width in widths)
+        return max(bodies, key=lambda body: sum(map(self.is_philox, body)))
 
 
 def _run(*command: str | Path, text: str | None = None) -> str:

@@ -1,16 +1,19 @@
 """Reports on the compiled GPU kernels, without a GPU, and fails on a spill or a lost vector load.
 
-    python -m bench.static_report [--backends cuda triton] [--arch 80 90] [--json FILE]
+    python -m bench.static_report [--backends cuda triton] [--arch 90 gfx942] [--json FILE]
 
-The table has each primitive at width 128, with constant weights and one rate.
+The table has each primitive at width 128, with constant weights and one rate. AMD's GPUs
+(gfx...) get the Triton kernels alone.
 """
 
 import argparse
+import functools
 import json
 import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
@@ -25,9 +28,13 @@ from triton.runtime.jit import create_function_from_signature
 
 import dropmessage_kernels as dm
 from dropmessage_kernels import backends
+from dropmessage_kernels.backends.interface import Call
 from dropmessage_kernels.backends.triton import INTERPRETED, Triton
+from dropmessage_kernels.ops.arguments import read_graph, read_mask
+from dropmessage_kernels.ops.gated import Gate, Terms, gated_dot, gated_sum
 
-from .sass import Kernel, load_widths, read_kernels
+from . import amdgcn
+from .sass import Kernel, read_kernels
 from .tables import markdown
 
 CUDA_SOURCES = Path(__file__).parents[1] / "csrc" / "cuda"
@@ -35,12 +42,29 @@ DTYPES = {"float32": "float", "bfloat16": "__nv_bfloat16"}
 MOST_INSTRUCTIONS = 12
 """For each message element, in the hot loop of the CUDA sum."""
 CUDA_IN_FLIGHT = 4
+KERNELS = {
+    "sum": r"gather_reduce_kernel<{}, \(dm::Kind\)0, true>",
+    "max": r"gather_reduce_kernel<{}, \(dm::Kind\)2, true>",
+    "softmax": r"gather_reduce_kernel<{}, \(dm::Kind\)3, true>",
+    "gated sum": "gated_sum_kernel<{}, true>",
+    "gated dot": "gated_dot_kernel<{}, true>",
+}
+"""The table's kernels, and their names in the CUDA source."""
+Arch = int | str  # NVIDIA's compute capability, or AMD's name
+
+
+def arch_name(arch: Arch) -> str:
+    return arch if isinstance(arch, str) else f"sm_{arch}"
+
+
+def gpu_target(arch: Arch) -> GPUTarget:
+    return GPUTarget("hip", arch, 64) if isinstance(arch, str) else GPUTarget("cuda", arch, 32)
 
 
 @dataclass
 class Row:
     backend: str
-    arch: int
+    arch: Arch
     kernel: str
     dtype: str
     registers: int
@@ -50,10 +74,10 @@ class Row:
     problems: list[str] = field(default_factory=list)
 
 
-def describe(backend: str, arch: int, name: str, dtype: str, kernel: Kernel, edges: int) -> Row:
+def describe(backend: str, arch: Arch, name: str, dtype: str, kernel: Kernel, edges: int) -> Row:
     """`edges` are those in one turn of the hot loop, of which a thread takes 8 columns each."""
-    loop = kernel.hot_loop()
-    loads = dict(sorted(load_widths(loop).items(), reverse=True))
+    loop, edges = kernel.hot_loop(), 1 if name.startswith("gated") else edges
+    loads = dict(sorted(Counter(filter(None, map(kernel.load_bits, loop))).items(), reverse=True))
     per_element = round(len(loop) / (8 * edges), 2)
     row = Row(backend, arch, name, dtype, kernel.registers, kernel.spills, loads, per_element)
     if loads.get(128, 0) * 16 < edges * 8 * getattr(torch, dtype).itemsize:
@@ -67,7 +91,7 @@ def spilling(kernels: list[Kernel], where: str) -> list[str]:
     return [f"{where}: {k.name} uses local memory" for k in kernels if k.spills or k.stack_bytes]
 
 
-def report_cuda(arch: int, folder: Path) -> tuple[list[Row], list[str]]:
+def report_cuda(arch: Arch, folder: Path) -> tuple[list[Row], list[str]]:
     def build(source: Path) -> list[Kernel]:
         cubin = folder / f"{source.stem}.cubin"
         command = ["nvcc", "-std=c++17", "-O3", f"-arch=sm_{arch}", "-cubin", source, "-o", cubin]
@@ -77,11 +101,7 @@ def report_cuda(arch: int, folder: Path) -> tuple[list[Row], list[str]]:
     with ThreadPoolExecutor() as pool:
         kernels = [k for some in pool.map(build, sorted(CUDA_SOURCES.glob("*.cu"))) for k in some]
     rows = []
-    for name, pattern in {
-        "sum": r"gather_reduce_kernel<{}, \(dm::Kind\)0, true>",
-        "max": r"gather_reduce_kernel<{}, \(dm::Kind\)2, true>",
-        "softmax": r"gather_reduce_kernel<{}, \(dm::Kind\)3, true>",
-    }.items():
+    for name, pattern in KERNELS.items():
         for dtype, c_type in DTYPES.items():
             (kernel,) = (k for k in kernels if re.search(pattern.format(c_type), k.name))
             rows.append(describe("cuda", arch, name, dtype, kernel, CUDA_IN_FLIGHT))
@@ -92,7 +112,7 @@ def report_cuda(arch: int, folder: Path) -> tuple[list[Row], list[str]]:
 class Compiler(Triton):
     """The real back end, except that a launch only compiles, specialised as the JIT would."""
 
-    arch: int = 90
+    target: GPUTarget = field(default=gpu_target(90))
     compiled: dict[str, Any] = field(default_factory=dict)
 
     def _launch(
@@ -103,8 +123,7 @@ class Compiler(Triton):
         arguments: tuple[Any, ...],
         **fixed: Any,
     ) -> None:
-        target = GPUTarget("cuda", self.arch, 32)
-        backend = make_backend(target)
+        target, backend = self.target, make_backend(self.target)
         keywords = {**fixed, **self._options(fixed["REAL"])}
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         bound, specialisation, options = bind(*arguments, **keywords)
@@ -131,60 +150,80 @@ def hub_graph(nodes: int = 300) -> dm.Graph:
     return dm.Graph(star, edge_weight=torch.ones(nodes))
 
 
-def triton_kernels(arch: int, name: str, dtype: str, folder: Path) -> Iterator[Kernel]:
+def forward_and_backward(name: str, dtype: str, backend: str) -> None:
+    graph = hub_graph()
+    x = torch.zeros(graph.size[0], 1, 128, dtype=getattr(torch, dtype), requires_grad=True)
+    if name == "softmax":
+        score = torch.zeros(x.shape[:2])
+        out = dm.drop_attention(x, graph, score, score, backend=backend)
+    elif name.startswith("gated"):
+        plan, _ = read_graph(graph, None, x)
+        call = Call(plan, read_mask(0.5, True, "message", 0, 0, plan.sources, x.device), backend)
+        if name == "gated sum":  # GINE's messages
+            terms = Terms(source=x, edge=x.new_zeros(graph.num_edges, 1, 128, requires_grad=True))
+            out = gated_sum(call, terms, gate=Gate(*terms, below=0))
+        else:  # GATv2's scores
+            out = gated_dot(call, Terms(x, x), Terms(target=x), Gate(x, x, below=0.2), True)
+    else:
+        out = dm.drop_message(x, graph, reduce=name, backend=backend)
+    out.backward(out)
+
+
+def triton_kernels(arch: Arch, name: str, dtype: str, folder: Path) -> Iterator[Kernel]:
     """The kernels of one forward and backward pass, forward's first."""
-
-    def run(backend: str) -> None:
-        graph = hub_graph()
-        x = torch.zeros(graph.size[0], 1, 128, dtype=getattr(torch, dtype), requires_grad=True)
-        if name == "softmax":
-            score = torch.zeros(x.shape[:2])
-            out = dm.drop_attention(x, graph, score, score, backend=backend)
+    run = functools.partial(forward_and_backward, name, dtype)
+    for compiled in compile_triton(Compiler(gpu_target(arch)), run).values():
+        if isinstance(arch, str):
+            yield amdgcn.read_kernel(compiled.asm["amdgcn"])
         else:
-            out = dm.drop_message(x, graph, reduce=name, backend=backend)
-        out.backward(out)
-
-    for compiled in compile_triton(Compiler(arch=arch), run).values():
-        cubin = folder / "triton.cubin"
-        cubin.write_bytes(compiled.asm["cubin"])
-        yield from read_kernels(cubin)
+            (cubin := folder / "triton.cubin").write_bytes(compiled.asm["cubin"])
+            yield from read_kernels(cubin)
 
 
-def report_triton(arch: int, folder: Path) -> tuple[list[Row], list[str]]:
+def report_triton(arch: Arch, folder: Path) -> tuple[list[Row], list[str]]:
     if INTERPRETED:
         raise SystemExit("unset TRITON_INTERPRET: the interpreter compiles nothing")
     backend, rows, problems = f"triton {triton.__version__}", [], []
-    for name in ("sum", "max", "softmax"):
+    for name in KERNELS:
         for dtype in DTYPES:
             kernels = list(triton_kernels(arch, name, dtype, folder))
             rows.append(describe(backend, arch, name, dtype, kernels[0], Triton().in_flight))
-            problems += spilling(kernels, f"{backend} sm_{arch} {name} {dtype}")
+            problems += spilling(kernels, f"{backend} {arch_name(arch)} {name} {dtype}")
     return rows, problems
+
+
+def architecture(text: str) -> Arch:
+    return text if re.fullmatch(r"gfx9\w\w", text) else int(text)
 
 
 def main() -> None:
     reports = {"cuda": report_cuda, "triton": report_triton}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", choices=reports, default=list(reports))
-    parser.add_argument("--arch", nargs="+", type=int, default=[90])
+    parser.add_argument("--arch", nargs="+", type=architecture, default=[90])
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
+    pairs = [(b, a) for b in options.backends for a in options.arch]
+    if not (pairs := [(b, a) for b, a in pairs if b == "triton" or isinstance(a, int)]):
+        parser.error("only the triton back end compiles for AMD's GPUs")
 
     rows, problems = [], []
     with tempfile.TemporaryDirectory() as folder:
-        for backend in options.backends:
-            for arch in options.arch:
-                some_rows, some_problems = reports[backend](arch, Path(folder))
-                rows += some_rows
-                problems += some_problems
-    problems += [f"{r.backend} {r.kernel} {r.dtype}: {p}" for r in rows for p in r.problems]
+        for backend, arch in pairs:
+            some_rows, some_problems = reports[backend](arch, Path(folder))
+            rows += some_rows
+            problems += some_problems
+    for r in rows:
+        problems += [
+            f"{r.backend} {arch_name(r.arch)} {r.kernel} {r.dtype}: {p}" for p in r.problems
+        ]
     header = ["back end", "arch", "kernel", "dtype", "registers", "spills"]
     print(
         markdown(
             [*header, "loads in the hot loop", "instructions per element"],
             [
                 [
-                    *(r.backend, f"sm_{r.arch}", r.kernel, r.dtype, r.registers, r.spills),
+                    *(r.backend, arch_name(r.arch), r.kernel, r.dtype, r.registers, r.spills),
                     ", ".join(f"{count} x {bits}-bit" for bits, count in r.loads.items()),
                     f"{r.per_element:.1f}",
                 ]

@@ -29,6 +29,8 @@ def _load_cpu(device: torch.device) -> Backend:
 
 
 def _load_cuda(device: torch.device) -> Backend:
+    if torch.version.hip:
+        raise UnavailableError("this torch is for ROCm, and the CUDA kernels are for NVIDIA's GPUs")
     library = cuda_library()
     _require(device, "cuda")
     probe_cuda(device.index)
@@ -38,14 +40,18 @@ def _load_cuda(device: torch.device) -> Backend:
 def _load_triton(device: torch.device) -> Backend:
     if importlib.util.find_spec("triton") is None:
         raise UnavailableError("the triton package is not installed")
-    from .triton import INTERPRETED, Triton
-
-    if not INTERPRETED:
-        try:
-            _require(device, "cuda")
-        except UnavailableError as error:
-            raise UnavailableError(f"{error}; TRITON_INTERPRET=1 runs it on the CPU") from None
-    return Triton()
+    try:
+        from .triton import INTERPRETED, Triton
+        from .triton.probe import probe_triton
+    except (ImportError, OSError) as error:
+        raise UnavailableError(f"the triton package does not load: {error}") from error
+    if INTERPRETED:
+        return Triton()
+    try:
+        _require(device, "cuda")
+    except UnavailableError as error:
+        raise UnavailableError(f"{error}; TRITON_INTERPRET=1 runs it on the CPU") from None
+    return Triton(probe_triton(device))
 
 
 LOADERS: dict[str, Callable[[torch.device], Backend]] = {

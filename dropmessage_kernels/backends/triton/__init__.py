@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.backends.compiler import GPUTarget
 
 from ...graph.work import HUB_EDGES, WorkList
 from ...mask import BLOCK
@@ -18,7 +19,8 @@ from .gated import gated_dot_kernel, gated_sum_kernel
 from .gather_reduce import gather_reduce_kernel, merge_hubs_kernel
 
 INTERPRETED = not isinstance(gather_reduce_kernel, triton.JITFunction)
-_WARP = 32
+_WARP = 32  # NVIDIA's, which launch sizes are counted in. AMD's may have 64 threads.
+_INTERPRETER = GPUTarget("cpu", 0, _WARP)
 _NO_SOFTMAX = (None, None, None, None, 0.0)
 
 
@@ -63,8 +65,9 @@ def _head_lanes(m: Messages) -> int:
 
 @dataclass(frozen=True)
 class Triton:
-    """The fields are the launch parameters that bench/gpu_check sweeps."""
+    """The fields after `target` are the launch parameters that bench/gpu_check sweeps."""
 
+    target: GPUTarget = _INTERPRETER
     # The interpreter's time goes by operation and not by lane, so it takes few, large programs.
     warps: int = 256 if INTERPRETED else 2
     in_flight: int = 1 if INTERPRETED else 4  # edges in one turn of the loop
@@ -159,12 +162,12 @@ class Triton:
             self._merge_hubs(m, work, "sum", (None, None, out, None, None, 1.0, 0.0), pieces)
 
     def _options(self, real: tl.dtype) -> dict[str, Any]:
-        return {
-            "LANES": self.warps * _WARP,
-            "num_warps": self.warps,
-            "maxnreg": self.registers * (2 if real == tl.float64 else 1),
-            "enable_fp_fusion": True,
-        }
+        warp = self.target.warp_size
+        warps = max(self.warps * _WARP // warp, 1)
+        options = {"LANES": warps * warp, "num_warps": warps, "enable_fp_fusion": True}
+        if self.target.backend == "cuda":  # other targets refuse the option
+            options["maxnreg"] = self.registers * (2 if real == tl.float64 else 1)
+        return options
 
     def _launch(
         self,
@@ -175,7 +178,6 @@ class Triton:
         **fixed: Any,
     ) -> None:
         """Starts one thread for each of `lanes`, on the device's current stream."""
+        options = self._options(fixed["REAL"])
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            kernel[(triton.cdiv(lanes, self.warps * _WARP),)](
-                *arguments, **fixed, **self._options(fixed["REAL"])
-            )
+            kernel[(triton.cdiv(lanes, options["LANES"]),)](*arguments, **fixed, **options)
