@@ -37,12 +37,10 @@ _COPIES_OF_MESSAGES = 4  # that the unfused step holds at once, at most
 
 
 @pytest.fixture
-def runs_on(device: torch.device, pytestconfig: pytest.Config) -> dict[str, str]:
+def runs_on(device: torch.device, gpu_or_trial: None) -> dict[str, str]:
     """What runs each back end's benchmarks. A trial on the CPU goes through the same code."""
     if device.type == "cuda":
         return {name: name for name in BACKENDS if backends.why_not(name, device) is None}
-    if pytestconfig.getoption("shrink") == 1:
-        pytest.skip("needs --device cuda, or --shrink for a trial")
     return dict.fromkeys(BACKENDS, "cpu")
 
 
@@ -93,6 +91,8 @@ def bench_sweep(
     race: Race, load: Load, runs_on: dict[str, str], name: str, width: int, dtype: str, backend: str
 ) -> None:
     """Changes one launch parameter at a time."""
+    if backend not in runs_on:
+        pytest.skip(str(backends.why_not(backend, load(name).weight.device)))
     contenders = Contenders(load(name), width, dtype)
     default: Any = backends.LOADERS[backend](contenders.x.device) if contenders.x.is_cuda else None
     steps = {"default": contenders.fused(runs_on[backend])}

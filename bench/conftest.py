@@ -53,6 +53,12 @@ def device(pytestconfig: pytest.Config) -> torch.device:
     return device
 
 
+@pytest.fixture
+def gpu_or_trial(device: torch.device, pytestconfig: pytest.Config) -> None:
+    if device.type != "cuda" and pytestconfig.getoption("shrink") == 1:
+        pytest.skip("needs --device cuda, or --shrink for a trial")
+
+
 @pytest.fixture(scope="session")
 def load(pytestconfig: pytest.Config, device: torch.device) -> Callable[[str], graphs.Workload]:
     folder, shrink = pytestconfig.getoption("data_dir"), pytestconfig.getoption("shrink")

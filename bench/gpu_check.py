@@ -50,6 +50,7 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
 
     # A rehearsal runs the CUDA source in the tests' emulator, which has the host's sanitisers.
     ignored = [f"--ignore=python_tests/test_{name}.py" for name in _NEEDS_NO_GPU]
+    ignored += ["--continue-on-collection-errors"]  # a bare machine may lack a file's imports
     selection = ["-k", "emulated-cuda and known_masks"] if rehearse else ["-m", "gpu"]
     shards, one_thread = max(min(cores - 4, 12), 2), {"OMP_NUM_THREADS": "1"}
     checks = [
@@ -64,7 +65,7 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     for tool in ("memcheck", "racecheck"):
         sanitiser = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
         sanitiser += ["--report-api-errors=no"]  # a failed launch raises in the test
-        for kernel in ("gather_reduce", "merge_hubs", "edge_dot"):
+        for kernel in ("gather_reduce", "merge_hubs", "edge_dot", "gated_sum", "gated_dot"):
             sanitiser += ["--kernel-name", f"kns={kernel}_kernel"]
         command = (
             [*PYTEST, *_SMALL_CASE]
@@ -86,14 +87,14 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     bench += [f"--data-dir={data_dir}"] if data_dir else []
     op = ["bench/bench_gpu.py::bench_small", "bench/bench_gpu.py::bench_gpu"]
     others = ["bench/bench_gpu.py::bench_kernels", "bench/bench_models.py"]
-    others += ["bench/bench_batches.py"]
+    others += ["bench/bench_gpu_layers.py", "bench/bench_batches.py"]
     # Device times vary little, and the sweep needs no other: launch parameters are the device's.
     on_device = ["--clock=device", "--rounds=1" if rehearse else "--rounds=3"]
     timed = {
         "the op, wall time": (150, op),
         "the op, device time": (150, op + on_device),
-        "other kernels and models, wall time": (60, others),
-        "other kernels and models, device time": (60, others + on_device),
+        "other kernels and models, wall time": (90, others),
+        "other kernels and models, device time": (90, others + on_device),
         "sweep, device time": (60, ["bench/bench_gpu.py::bench_sweep", *on_device]),
     }
     return [

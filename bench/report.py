@@ -72,7 +72,9 @@ def _unfused(r: Record) -> list[Row]:
 
 
 def _models(r: Record) -> list[Row]:
-    return _against_fused(r, {"graph": r["graph"], "model": r["model"]}, list(r["seconds"]))
+    case = {"graph": r["graph"], "model": r["model"]}
+    refused = [case | {"contender": f"unsupported: {why}"} for why in r.get("unsupported", ())]
+    return _against_fused(r, case, list(r["seconds"])) + refused
 
 
 def _scale(r: Record) -> list[Row]:
@@ -151,6 +153,7 @@ _ROWS: dict[str, Callable[[Record], list[Row]]] = {
     "gpu": _gpu,
     "small": _gpu,
     "batches": _batches,
+    "gpu_layers": _models,
     "sweep": lambda r: _relative(r, _cell(r) | {"dtype": r["dtype"], "back end": r["backend"]}),
     "kernels": lambda r: _relative(r, {"graph": r["graph"], "kernel": r["kernel"]}),
 }

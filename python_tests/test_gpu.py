@@ -4,13 +4,18 @@ import dataclasses
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
+import torch_geometric.nn as pyg
 
 import dropmessage_kernels as dm
 from dropmessage_kernels import backends
+from dropmessage_kernels.backends.interface import Call
 from dropmessage_kernels.library import UnavailableError
+from dropmessage_kernels.mask import Mask
+from dropmessage_kernels.ops.gated import Gate, Terms, gated_dot, gated_sum
 
 from .conftest import Target, usable
 from .test_runtime import assert_same_bits, every_kernel, with_hubs
@@ -28,15 +33,27 @@ def launched_with(monkeypatch, target, **changed):
     return name
 
 
+def gated_kernels(edge_index, backend):
+    """Sums by target, by source and by edge, and dot products."""
+    graph, generator = dm.Graph(edge_index), torch.Generator().manual_seed(0)
+    x, edge = (
+        torch.randn(rows, 2, 20, generator=generator).to(edge_index.device).requires_grad_()
+        for rows in (graph.size[0], graph.num_edges)
+    )
+    call, gate = Call(graph._plan, Mask(1, 2**15), backend), Gate(x, None, edge, 1.0, 0.2)
+    score = gated_dot(call, Terms(x, x), Terms(target=x), gate, by_head=True)
+    out = gated_sum(call, Terms(x, None, edge), score, gate)
+    return [out.detach(), *torch.autograd.grad(out, (x, edge), out)]
+
+
+@pytest.mark.parametrize("kernels", [every_kernel, gated_kernels])
 @pytest.mark.parametrize("cuda", CUDA)
 @pytest.mark.parametrize(
     "changed", [{"warps": 1, "lanes": 4}, {"warps": 8, "lanes": 1, "hub_edges": 7}], ids=str
 )
-def test_other_launch_parameters(monkeypatch, cuda, changed):
-    actual = every_kernel(
-        with_hubs(900).to(cuda.device), launched_with(monkeypatch, cuda, **changed)
-    )
-    expected = every_kernel(with_hubs(900), "reference")
+def test_other_launch_parameters(monkeypatch, cuda, changed, kernels):
+    actual = kernels(with_hubs(900).to(cuda.device), launched_with(monkeypatch, cuda, **changed))
+    expected = kernels(with_hubs(900), "reference")
     for got, wanted in zip(actual, expected, strict=True):
         assert (got.cpu() - wanted).abs().max() < 1e-4 * wanted.abs().max()
 
@@ -129,15 +146,53 @@ def loop_step(backend, graph=None):
     return step
 
 
+def waits(function):
+    """How often it makes the host wait for the device, and its result."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            result = function()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught), result
+
+
 @on_gpu
 def test_no_wait_for_the_device(backend):
-    step = loop_step(backend)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        out, grad = step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    count, (out, grad) = waits(loop_step(backend))
+    assert count == 0
     assert grad.equal(out)
+
+
+@on_gpu
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv", "TransformerConv"])
+def test_a_new_graph_waits_once(backend, name):
+    layer = dm.convert(getattr(pyg, name)(8, 8).cuda(), 0.3, backend=backend, verbose=False)
+    x = torch.ones(2000, 8, device="cuda", requires_grad=True)
+    first, second, third = (with_hubs().roll(shift, 1).cuda() for shift in range(3))
+    layer(x, first).sum().backward()  # compiles
+    assert waits(lambda: layer(x, second).sum().backward())[0] == 1
+    count, graph = waits(lambda: dm.Graph(third, 2000))
+    assert count == 1
+    assert waits(lambda: layer(x, graph).sum().backward())[0] == 0
+
+
+@on_gpu
+def test_the_seed_costs_no_launch(backend):
+    graph = dm.Graph(torch.arange(50, device="cuda").repeat(2, 1), 50).prepare()
+    x = torch.ones(50, 16, device="cuda")
+    torch.manual_seed(5)
+    first, second = (dm.drop_message(x, graph, backend=backend) for _ in range(2))
+    torch.manual_seed(5)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        again = dm.drop_message(x, graph, backend=backend)
+        torch.cuda.synchronize()
+    (launch,) = (e for e in profiler.events() if e.device_type == torch.profiler.DeviceType.CUDA)
+    assert "gather_reduce_kernel" in launch.name
+    assert again.equal(first)
+    assert not again.equal(second)
 
 
 @on_gpu

@@ -9,8 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch_geometric.utils import scatter, softmax
 
 from bench import graphs, race, report, sampling
+from bench.bench_gpu_layers import LAYERS, WIDTH
+from bench.cudnn_peer import on_cudnn
 from bench.cusparse import ALGORITHMS, Cusparse
 from bench.sparse_peers import SparsePeers
 
@@ -57,6 +61,32 @@ def test_cusparse_is_found_through_torch():
     assert ctypes.CDLL(torch._C.__file__).cusparseSpMM_preprocess
 
 
+class CudnnGnn:
+    """The functions of `cudnn.gnn`, as NVIDIA's documentation defines them."""
+
+    def CscGraph(self, offsets, indices, num_src_nodes):
+        return indices.long(), torch.repeat_interleave(offsets.diff().long())
+
+    def attend(self, graph, products, values, heads):
+        alpha = softmax(products.unflatten(1, (heads, -1)).sum(2), graph[1])
+        messages = alpha[..., None] * values[graph[0]].unflatten(1, (heads, -1))
+        return scatter(messages.flatten(1), graph[1])
+
+    def mha_gat_v2(self, graph, features, attn_weights, *, num_heads, activation_alpha):
+        hidden = F.leaky_relu(features[0][graph[0]] + features[1][graph[1]], activation_alpha)
+        return self.attend(graph, hidden * attn_weights, features[0], num_heads)
+
+    def mha_simple(self, graph, key, query, value, *, num_heads):
+        products = key[graph[0]] * query[graph[1]] * (num_heads / key.shape[1]) ** 0.5
+        return self.attend(graph, products, value, num_heads)
+
+
+@pytest.mark.parametrize("name", ["GATv2Conv", "TransformerConv"])
+def test_the_layers_on_cudnn_are_pygs(work, name):
+    layer, x = LAYERS[name](), work.features(WIDTH)
+    torch.testing.assert_close(on_cudnn(CudnnGnn(), layer, work)(x), layer(x, work.edge_index))
+
+
 @pytest.mark.parametrize("size", sampling.BATCHES)
 def test_a_batch_is_a_subgraph_in_a_samplers_order(work, size):
     seeds, fan_outs = sampling.BATCHES[size]
@@ -84,6 +114,15 @@ def test_device_time_counts_only_the_devices_work(monkeypatch):
         race.device_seconds(list, torch.device("cuda"))
     events += [event(gpu, 30), event(gpu, 12)]
     assert race.device_seconds(list, torch.device("cuda")) == 42e-6
+
+
+def test_a_race_reads_the_clock_that_it_names(monkeypatch):
+    monkeypatch.setitem(race.CLOCKS, "device", lambda step, device: step() or 6.0)
+    monkeypatch.setattr(race, "machine", str)
+    benchmark, records = SimpleNamespace(group="gpu", extra_info={}), []
+    benchmark.pedantic = lambda target, setup, rounds: (setup(), target())
+    race.Race(benchmark, CPU, 1, records.append, "device")({"a": list, "b": list}, repeats=3)
+    assert [(r["clock"], r["seconds"]) for r in records] == [("device", {"a": 2.0, "b": 2.0})]
 
 
 def test_a_released_record_keeps_its_figures_beside_device_times(tmp_path):

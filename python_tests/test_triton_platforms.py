@@ -1,5 +1,6 @@
 """Triton's compiler on machines unlike this one, in a process that is not interpreting."""
 
+import ast
 import json
 import os
 import subprocess
@@ -69,3 +70,25 @@ def test_a_triton_that_does_not_import_is_unavailable(monkeypatch):
     for name in [name for name in sys.modules if name.startswith(f"{backends.__name__}.triton")]:
         monkeypatch.delitem(sys.modules, name)
     assert "does not load" in backends.why_not("triton", torch.device("cpu"))
+
+
+def test_no_constexpr_stands_on_the_left_of_a_tensor(pytestconfig):
+    """Triton 3.8's interpreter would make the result a constexpr. Their names are in capitals."""
+
+    def is_constant(node):
+        return all(n.id.isupper() for n in ast.walk(node) if isinstance(n, ast.Name))
+
+    found, kernels = [], 0
+    for path in pytestconfig.rootpath.glob("dropmessage_kernels/backends/triton/*.py"):
+        for function in ast.parse(path.read_text()).body:
+            if "@triton.jit" not in ast.unparse(function):
+                continue
+            kernels += 1
+            for node in ast.walk(function):
+                if not isinstance(node, (ast.BinOp, ast.Compare)):
+                    continue
+                is_literal = isinstance(node.left, ast.Constant)
+                if is_constant(node.left) and not is_literal and not is_constant(node):
+                    found.append(f"{path.name}:{node.lineno}: {ast.unparse(node)}")
+    assert kernels > 20
+    assert found == []
