@@ -25,7 +25,10 @@ from .tables import from_dicts
 ROOT = Path(__file__).parents[1]
 TOTAL_SECONDS = 570
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-_NEEDS_NO_GPU = ("datasets", "distributed", "own_graph", "packaging", "train", "bench")
+_NEEDS_NO_GPU = (
+    *("bench", "bonds", "datasets", "distributed", "drop_rates", "own_graph", "packaging"),
+    *("predict", "resume", "sampled", "table_inputs", "train", "train_outputs"),
+)
 _SMALL_CASE = ["python_tests/test_gpu.py", "-k", "other_launch_parameters"]
 
 
@@ -87,7 +90,8 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     bench += [f"--data-dir={data_dir}"] if data_dir else []
     op = ["bench/bench_gpu.py::bench_small", "bench/bench_gpu.py::bench_gpu"]
     others = ["bench/bench_gpu.py::bench_kernels", "bench/bench_models.py"]
-    others += ["bench/bench_gpu_layers.py", "bench/bench_batches.py"]
+    others += ["bench/bench_layers.py::bench_layers", "bench/bench_cudnn.py"]
+    others += ["bench/bench_batches.py"]
     # Device times vary little, and the sweep needs no other: launch parameters are the device's.
     on_device = ["--clock=device", "--rounds=1" if rehearse else "--rounds=3"]
     timed = {

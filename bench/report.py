@@ -144,6 +144,8 @@ _ROWS: dict[str, Callable[[Record], list[Row]]] = {
     "spmm": _spmm,
     "unfused": _unfused,
     "models": _models,
+    "layers": _models,
+    "fresh": _batches,
     "scale": _scale,
     "threads": _threads,
     "variants": lambda r: _relative(r, _cell(r)),
@@ -153,7 +155,7 @@ _ROWS: dict[str, Callable[[Record], list[Row]]] = {
     "gpu": _gpu,
     "small": _gpu,
     "batches": _batches,
-    "gpu_layers": _models,
+    "cudnn": _models,
     "sweep": lambda r: _relative(r, _cell(r) | {"dtype": r["dtype"], "back end": r["backend"]}),
     "kernels": lambda r: _relative(r, {"graph": r["graph"], "kernel": r["kernel"]}),
 }

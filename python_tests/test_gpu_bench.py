@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch_geometric.utils import scatter, softmax
 
 from bench import graphs, race, report, sampling
-from bench.bench_gpu_layers import LAYERS, WIDTH
+from bench.bench_layers import LAYERS, WIDTH
 from bench.cudnn_peer import on_cudnn
 from bench.cusparse import ALGORITHMS, Cusparse
 from bench.sparse_peers import SparsePeers

@@ -1,4 +1,4 @@
-"""Converted layers against the stock ones, which drop nothing, and against cuDNN's attention."""
+"""Converted attention layers against cuDNN's GNN attention, where that is installed."""
 
 import copy
 from collections.abc import Callable
@@ -6,31 +6,24 @@ from typing import Any
 
 import pytest
 import torch
-import torch_geometric.nn as pyg
 from torch import Tensor
 
 import dropmessage_kernels as dm
 
+from .bench_layers import LAYERS, WIDTH
 from .bench_op import Load
 from .cudnn_peer import cudnn_gnn, on_cudnn
 from .race import Race, Step
 
-WIDTH, HEADS, P = 64, 4, 0.2
-LAYERS = {
-    "GATv2Conv": lambda: pyg.GATv2Conv(WIDTH, WIDTH // HEADS, HEADS),
-    "TransformerConv": lambda: pyg.TransformerConv(WIDTH, WIDTH // HEADS, HEADS),
-    "LGConv": pyg.LGConv,
-}
-
 
 @pytest.mark.usefixtures("gpu_or_trial")
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", ["GATv2Conv", "TransformerConv"])
 @pytest.mark.parametrize("graph", ["flickr", "ogbn-arxiv"])
-def bench_gpu_layers(race: Race, load: Load, device: torch.device, graph: str, name: str) -> None:
+def bench_cudnn(race: Race, load: Load, device: torch.device, graph: str, name: str) -> None:
     """cuDNN gets a prebuilt graph, so the converted layer is timed on a `Graph` too."""
     work, stock = load(graph), LAYERS[name]().to(device)
     x, grad = work.features(WIDTH).requires_grad_(), work.features(WIDTH)
-    fused = dm.convert(copy.deepcopy(stock), P, verbose=False)
+    fused = dm.convert(copy.deepcopy(stock), 0.2, verbose=False)
     prepared = dm.Graph(work.edge_index, work.nodes).prepare()
     assert dm.explain(fused, x, prepared)[0].fused
 
@@ -47,7 +40,7 @@ def bench_gpu_layers(race: Race, load: Load, device: torch.device, graph: str, n
         "no dropout": stepping(stock, lambda x: stock(x, work.edge_index)),
     }
     facts: dict[str, Any] = dict(work.facts, model=name)
-    if name != "LGConv" and x.is_cuda and (gnn := cudnn_gnn()):
+    if x.is_cuda and (gnn := cudnn_gnn()):
         try:
             (on_it := stepping(stock, on_cudnn(gnn, stock, work)))()
             steps["cuDNN, no dropout"] = on_it
