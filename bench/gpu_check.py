@@ -1,4 +1,4 @@
-"""Builds, tests, sanitises, benchmarks and sweeps the GPU kernels, offline, within 8 minutes.
+"""Builds, tests, sanitises, benchmarks and sweeps the GPU kernels, offline, within 10 minutes.
 
 A stage that fails or runs out of time stops no other, and results are written as they come.
 """
@@ -23,9 +23,12 @@ from . import report
 from .tables import from_dicts
 
 ROOT = Path(__file__).parents[1]
-TOTAL_SECONDS = 465
+TOTAL_SECONDS = 570
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-_NEEDS_NO_GPU = ("datasets", "distributed", "own_graph", "packaging", "train", "bench")
+_NEEDS_NO_GPU = (
+    *("bench", "bonds", "datasets", "distributed", "drop_rates", "own_graph", "packaging"),
+    *("predict", "resume", "sampled", "table_inputs", "train", "train_outputs"),
+)
 _SMALL_CASE = ["python_tests/test_gpu.py", "-k", "other_launch_parameters"]
 
 
@@ -41,23 +44,16 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     """Phases, whose stages run side by side. A benchmark has the machine to itself."""
     major, minor = (9, 0) if rehearse else torch.cuda.get_device_capability()
     cores, folder = os.cpu_count() or 1, "build/gpu_check"
+    for_this_gpu = ["-DDROPMESSAGE_REQUIRE_CUDA=ON", f"-DCMAKE_CUDA_ARCHITECTURES={major}{minor}"]
     build = [
-        ["cmake", "-S", ".", "-B", folder],
-        [
-            "cmake",
-            "--build",
-            folder,
-            "--parallel",
-            str(cores),
-            "--target",
-            "all",
-            "dropmessage_cuda",
-        ],
+        ["cmake", "-S", ".", "-B", folder, *for_this_gpu],
+        ["cmake", "--build", folder, "--parallel", str(cores)],
         ["cmake", "--install", folder, "--prefix", "dropmessage_kernels"],
     ]
 
     # A rehearsal runs the CUDA source in the tests' emulator, which has the host's sanitisers.
     ignored = [f"--ignore=python_tests/test_{name}.py" for name in _NEEDS_NO_GPU]
+    ignored += ["--continue-on-collection-errors"]  # a bare machine may lack a file's imports
     selection = ["-k", "emulated-cuda and known_masks"] if rehearse else ["-m", "gpu"]
     shards, one_thread = max(min(cores - 4, 12), 2), {"OMP_NUM_THREADS": "1"}
     checks = [
@@ -72,7 +68,7 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     for tool in ("memcheck", "racecheck"):
         sanitiser = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
         sanitiser += ["--report-api-errors=no"]  # a failed launch raises in the test
-        for kernel in ("gather_reduce", "merge_hubs", "edge_dot"):
+        for kernel in ("gather_reduce", "merge_hubs", "edge_dot", "gated_sum", "gated_dot"):
             sanitiser += ["--kernel-name", f"kns={kernel}_kernel"]
         command = (
             [*PYTEST, *_SMALL_CASE]
@@ -92,16 +88,21 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
         checks.append(Stage("compile for the sweep", 150, [warm_up], one_thread))
     bench += [f"--results={out / 'results.jsonl'}", *(trial if rehearse else [])]
     bench += [f"--data-dir={data_dir}"] if data_dir else []
+    op = ["bench/bench_gpu.py::bench_small", "bench/bench_gpu.py::bench_gpu"]
+    others = ["bench/bench_gpu.py::bench_kernels", "bench/bench_models.py"]
+    others += ["bench/bench_layers.py::bench_layers", "bench/bench_cudnn.py"]
+    others += ["bench/bench_batches.py"]
+    # Device times vary little, and the sweep needs no other: launch parameters are the device's.
+    on_device = ["--clock=device", "--rounds=1" if rehearse else "--rounds=3"]
     timed = {
-        "benchmark": (150, ["bench/bench_gpu.py::bench_gpu"]),
-        "sweep": (60, ["bench/bench_gpu.py::bench_sweep"]),
-        "other kernels and models": (
-            60,
-            ["bench/bench_gpu.py::bench_kernels", "bench/bench_models.py"],
-        ),
+        "the op, wall time": (150, op),
+        "the op, device time": (150, op + on_device),
+        "other kernels and models, wall time": (90, others),
+        "other kernels and models, device time": (90, others + on_device),
+        "sweep, device time": (60, ["bench/bench_gpu.py::bench_sweep", *on_device]),
     }
     return [
-        [Stage("build", 120, build, {"TORCH_CUDA_ARCH_LIST": f"{major}.{minor}"})],
+        [Stage("build", 120, build)],
         checks,
         *([Stage(name, limit, [bench + chosen])] for name, (limit, chosen) in timed.items()),
     ]

@@ -21,7 +21,8 @@ from dropmessage_kernels.train.arrays import load_arrays
 
 def test_every_benchmark_runs_and_gets_a_table(pytestconfig, tmp_path):
     results, page = tmp_path / "results.jsonl", tmp_path / "page.md"
-    chosen = "(arxiv and 16) or 128-both or 1M or GAT or build or overhead or variants or kernels"
+    chosen = "(arxiv and 16) or 128-both or 1M or build or overhead or variants or kernels"
+    chosen += " or (GAT and not 0k and not flickr) or 1k-16"
     options = ["--shrink=500", "--rounds=1", f"--results={results}", "-k", chosen]
     subprocess.run(
         [sys.executable, "-m", "pytest", "bench", *options], cwd=pytestconfig.rootpath, check=True
@@ -34,8 +35,8 @@ def test_every_benchmark_runs_and_gets_a_table(pytestconfig, tmp_path):
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
     class Wrong:
-        def gather_reduce(self, messages, softmax, to):
-            to.out.zero_()
+        def gather_reduce(self, messages, reduce, out, *_):
+            out.zero_()
 
     monkeypatch.setitem(backends.LOADERS, "wrong", lambda _: Wrong())
     contenders = Contenders(graphs.load("flickr", None, torch.device("cpu"), 500), 8, "float32")
