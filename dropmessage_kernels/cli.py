@@ -11,6 +11,7 @@ from . import __version__
 from .backends import backend_problems
 from .library import ISA_VARIABLE, UnavailableError, cpu_library
 from .train import options
+from .train.report import printable
 
 _TRAINING_NEEDS = ("matplotlib", "pandas", "pyarrow", "sklearn", "tabulate", "torch_geometric")
 
@@ -38,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help="say which back ends work, and why the others do not")
     options.add_train(commands.add_parser("train", help="train one model, several times"))
     options.add_compare(commands.add_parser("compare", help="compare dropping methods and rates"))
+    options.add_predict(commands.add_parser("predict", help="score tables with a saved run"))
     return parser
 
 
@@ -57,9 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _run(_parser().parse_args(argv))
     except (ValueError, IndexError, OSError, UnavailableError) as error:
-        print(f"dropmessage: error: {error}", file=sys.stderr)
+        print(printable(f"dropmessage: error: {error}"), file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("dropmessage: interrupted; the finished runs are kept", file=sys.stderr)
-        return 130
+        return getattr(interrupt, "exit_status", 130)
     return 0

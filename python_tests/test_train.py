@@ -105,10 +105,10 @@ def test_a_model_of_format_1_opens():
 
 @pytest.mark.parametrize("command", ["train", "compare"])
 def test_ctrl_c_keeps_the_finished_runs(arrays, tmp_path, monkeypatch, command):
-    def run(data, settings, seed, finish=loop.run):
+    def run(data, settings, seed, finish=loop.run, **saving):
         if seed == 2:
             raise KeyboardInterrupt
-        return finish(data, settings, seed)
+        return finish(data, settings, seed, **saving)
 
     monkeypatch.setattr(loop, "run", run)
     assert (

@@ -1,47 +1,60 @@
 """A graph in an .npz file: `edge_index`, `y`, and optionally `x` and three masks."""
 
-import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.utils import to_undirected
 
-from ..graph import Graph
-from ..graph.inputs import check_shape
 from .data import MAX_CLASSES, UNLABELLED, NodeData, RandomFeatures, Split
+from .edges import edges_as_read
+from .reading.matrix import UNREADABLE
 from .settings import DATASETS
 
 _MASKS = [f"{part}_mask" for part in Split._fields]
 
 
-def load_arrays(path: Path, random_features: int | None, directed: bool) -> NodeData:
+def load_arrays(
+    path: Path, random_features: int | None, directed: bool, index_dtype: Any = np.int64
+) -> NodeData:
+    def check_shape(name: str, fits: bool, wanted: str) -> None:
+        if not fits:
+            raise ValueError(f"{path}: {name} has shape {list(arrays[name].shape)}, not {wanted}")
+
     wanted = ["edge_index", "y", *([] if random_features else ["x"])]
     try:
         with np.load(path) as file:
             arrays = {
                 name: torch.from_numpy(file[name]) for name in wanted + _MASKS if name in file
             }
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except UNREADABLE as error:
         raise ValueError(f"{path} is not an .npz file of numeric arrays: {error}") from error
     for name in wanted + (_MASKS if arrays.keys() & _MASKS else []):
         if name not in arrays:
-            remedy = "; pass --random-features N to generate features" if name == "x" else ""
+            remedy = "; pass --featureless or --random-features N" if name == "x" else ""
             raise ValueError(f"{path} has no array {name!r}{remedy}")
 
+    check_shape("y", arrays["y"].dim() > 0, "[nodes]")
     nodes = len(arrays["y"])
     for name in arrays.keys() & ["y", *_MASKS]:
-        check_shape(arrays[name], name, (nodes,), (nodes, 1))
+        check_shape(name, arrays[name].shape in ((nodes,), (nodes, 1)), f"[{nodes}]")
     y = arrays["y"].flatten().double().nan_to_num(UNLABELLED).clamp(min=UNLABELLED)
     if not nodes or (y != y.round()).any() or y.max() >= MAX_CLASSES:
         raise ValueError(f"{path}: y must hold classes below {MAX_CLASSES}, or -1 for no label")
-    if arrays["edge_index"].is_floating_point():
+    ends = arrays["edge_index"].numpy()
+    if ends.dtype.kind not in "iu":
         raise ValueError(f"{path}: edge_index must hold integers")
-    edge_index = Graph(arrays["edge_index"].long(), nodes).edge_index
+    check_shape("edge_index", ends.ndim == 2 and len(ends) == 2, "[2, edges]")
+    if ends.size and not 0 <= ends.min() <= ends.max() < nodes:
+        raise ValueError(
+            f"{path}: edge_index runs from {ends.min()} to {ends.max()}, but y has {nodes} nodes"
+        )
+    ends = ends.astype(np.int32, copy=False)
+    del arrays["edge_index"]
     x = RandomFeatures((nodes, random_features)) if random_features else arrays["x"].float()
     if isinstance(x, torch.Tensor):
-        check_shape(x, "x", (nodes, x.shape[-1]))
-        if not x.isfinite().all():
+        check_shape("x", x.dim() == 2 and len(x) == nodes and x.numel() > 0, f"[{nodes}, features]")
+        if not torch.stack(x.aminmax()).isfinite().all():  # without a copy of x
             raise ValueError(
                 f"{path}: x is not finite in row {int((~x.isfinite()).nonzero()[0, 0])}"
             )
@@ -49,7 +62,7 @@ def load_arrays(path: Path, random_features: int | None, directed: bool) -> Node
     return NodeData(
         path.name,
         path.stem if path.stem in DATASETS else "tables",
-        edge_index if directed else to_undirected(edge_index),
+        edges_as_read(ends, None, directed, index_dtype)[0],
         x,
         y.long(),
         [Split.of_masks(*masks)] if masks else [],

@@ -1,83 +1,73 @@
-"""`dropmessage train` and `dropmessage compare`."""
+"""`dropmessage train`, `compare` and `predict`."""
 
+import contextlib
 import copy
 import dataclasses
-import math
-import tempfile
-import time
+import shlex
 from argparse import Namespace
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch_geometric.nn import GCN
 
 from ..nn import convert
-from . import comparison, loop, measure, ranks, results
+from . import checkpoint, comparison, measure, outputs, prediction, ranks, stopping, unused
 from .arrays import load_arrays
-from .data import Molecules, NodeData, RandomFeatures
+from .data import Molecules, NodeData
 from .datasets import generated_dataset, load_dataset
+from .experiments import Experiments, check_outputs
+from .featureless import stand_in_features
 from .own_graph import load_own_graph
-from .settings import DATASETS, Settings, paper_rate, settings_for
+from .report import note, say
+from .settings import DATASETS, Settings, available_device, paper_rate, settings_for
 
 COMPARED_RATES = (0.1, 0.3, 0.5)
-MAX_RANDOM_ELEMENTS = 2**34
-_RUN_LINE = (
-    "drop {drop}, p {p}, seed {seed}: val {val:.4f}, test {test:.4f} at epoch {best_epoch}; "
-    "{seconds_per_epoch:.3f} s an epoch, peak {peak_megabytes:,.0f} MB"
-)
 _SUMMARY_LINE = (
     "test {metric} {test_mean:.4f} ± {test_std:.4f} over {count} run(s) on the {backend} back end; "
     "saved in {folder}"
 )
 
 
-def _say(text: str) -> None:
-    if ranks.is_first():
-        print(text, flush=True)
-
-
-def _device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=name or "cpu").device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"--device {name} is not available: {error}") from error
-
-
 def _read(options: Namespace) -> NodeData | Molecules:
-    name = options.dataset
+    # Whole-graph training goes through PyG's tools, which need int64.
+    is_sampled = (options.batch_size or options.fanout) and options.task != "link"
+    index_dtype = np.int32 if is_sampled else np.int64
     if options.edges or options.nodes:
-        if name:
-            raise ValueError("pass either --dataset, or --edges and --nodes")
-        return load_own_graph(options)
+        return load_own_graph(options, index_dtype)
+    name, stand_in = options.dataset, "random" if options.random_features else options.featureless
+    data: NodeData | Molecules
     if name is None:
-        return generated_dataset()
-    if name.lower().endswith(".npz"):
-        return load_arrays(Path(name), options.random_features, options.directed)
-    if name.lower() not in DATASETS:
+        data = generated_dataset()
+    elif name.lower().endswith(".npz"):
+        width = options.random_features or (stand_in and 1)  # so that x is not read
+        data = load_arrays(Path(name), width, options.directed, index_dtype)
+    elif name.lower() in DATASETS:
+        data = load_dataset(name.lower(), options.data_dir.expanduser())
+    else:
         raise ValueError(
             f"--dataset must be an .npz file or one of {', '.join(DATASETS)}, got {name!r}"
         )
-    return load_dataset(name.lower(), options.data_dir.expanduser())
+    if stand_in:
+        if isinstance(data, Molecules):
+            raise ValueError(f"--random-features or --featureless does not apply to {data.name}")
+        data.x, _, suffix = stand_in_features(stand_in, data.edge_index, data.nodes, options)
+        data.name += suffix
+    return data
 
 
 def _load(options: Namespace) -> NodeData | Molecules:
     with ranks.in_turn():
         data = _read(options)
     if isinstance(data, Molecules):
-        if options.random_features:
-            raise ValueError(f"--random-features does not apply to {data.name}")
-        _say(f"{data.name}: {len(data.y):,} molecules")
-        return data
-    if options.random_features:
-        if data.nodes * options.random_features > MAX_RANDOM_ELEMENTS:
-            raise ValueError(f"nodes x --random-features must be at most {MAX_RANDOM_ELEMENTS:,}")
-        data.x = RandomFeatures((data.nodes, options.random_features))
-        data.name += " with random features"
-    _say(
-        f"{data.name}: {data.nodes:,} nodes, {data.edge_index.shape[1]:,} edges, "
-        f"{data.x.shape[1]:,} features, {len(data.classes)} classes"
-    )
+        say(f"{data.name}: {len(data.y):,} molecules")
+    else:
+        say(
+            f"{data.name}: {data.nodes:,} nodes, {data.edge_index.shape[1]:,} edges, "
+            f"{data.x.shape[1]:,} features, {len(data.classes)} classes"
+        )
     return data
 
 
@@ -90,56 +80,32 @@ def _settings(data: NodeData | Molecules, options: Namespace, **chosen: Any) -> 
     return settings_for(data.family, **chosen)
 
 
-def _folder(options: Namespace) -> Path:
-    """Made before training starts, so that a bad path costs no time."""
-    if not ranks.is_first():
-        return Path()
-    if options.json:
-        options.json.parent.mkdir(parents=True, exist_ok=True)
-        options.json.touch()
-    if options.out is None:
-        Path("runs").mkdir(exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
-    if (options.out / "results.json").exists():
-        raise FileExistsError(f"{options.out} already holds results; choose another --out")
-    options.out.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=options.out).close()
-    return options.out
-
-
-class _Experiments:
-    """Runs settings, and after each run saves all results and the model best on validation."""
-
-    def __init__(self, data: NodeData | Molecules, options: Namespace) -> None:
-        self.data, self.options, self.folder = data, options, _folder(options)
-        self.summaries: dict[Settings, dict[str, Any]] = {}
-        self._best = -math.inf
-
-    def run(self, settings: Settings) -> dict[str, Any]:
-        records = []
-        for seed in range(self.options.seed, self.options.seed + self.options.runs):
-            run = loop.run(self.data, settings, seed)
-            records.append(run.record)
-            self.summaries[settings] = results.summary(self.data.name, settings, records)
-            self._save(settings, run)
-            _say(_RUN_LINE.format(drop=settings.drop, p=settings.p, **run.record))
-        return self.summaries[settings]
-
-    def _save(self, settings: Settings, run: loop.Run) -> None:
-        content = self.summaries[settings]
-        if self.options.command == "compare":
-            summaries = list(self.summaries.values())
-            content = {"chosen": comparison.best_rates(summaries), "all": summaries}
-        for path in (self.folder / "results.json", self.options.json):
-            if path and ranks.is_first():
-                results.write_json(path, content)
-        if run.record["val"] > self._best:
-            self._best = run.record["val"]
-            with torch.no_grad(), loop.precision(settings):
-                predictions = run.task.predict(run.model)  # all ranks take part
-            if ranks.is_first():
-                results.write_model(self.folder, self.data, settings, run)
-                results.write_predictions(self.folder, predictions)
+@contextlib.contextmanager
+def _experiments(
+    options: Namespace, grid_of: Callable[..., list[Settings]]
+) -> Iterator[tuple[Experiments, list[Settings]]]:
+    """Checks what it can, reads the data, and gives the settings that `grid_of` makes for it."""
+    with ranks.joined(available_device(options.device)) as device:
+        resumed = checkpoint.resume(options)
+        if available_device(options.device).type != device.type:  # the checkpoint's
+            if ranks.count() > 1:
+                raise ValueError(f"under torchrun, pass --device {options.device} with --resume")
+            device = available_device(options.device)
+        unused.check_data_options(options)
+        ranks.on_first(lambda: check_outputs(options, resumed is not None))
+        data = _load(options)
+        grid = grid_of(data, options, str(device))
+        unused.check_settings(options, grid)
+        experiments = Experiments(data, options, resumed)
+        try:
+            with stopping.deferred():
+                yield experiments, grid
+                experiments.finish()
+        except KeyboardInterrupt:
+            if (experiments.folder / checkpoint.NAME).exists():
+                folder = shlex.quote(str(experiments.folder))
+                note(f"to go on: dropmessage {options.command} --resume {folder}")
+            raise
 
 
 def _show_fused_and_unfused(data: NodeData, settings: Settings) -> None:
@@ -147,45 +113,59 @@ def _show_fused_and_unfused(data: NodeData, settings: Settings) -> None:
     x, edge_index = data.x[:].to(device), data.edge_index.to(device)
     model = GCN(x.shape[1], 64, 2, len(data.classes)).to(device)
     fused = convert(copy.deepcopy(model), p, backend=settings.backend, verbose=False)
-    _say(f"One forward and backward step of PyG's 2-layer GCN, dropping messages at p = {p}:")
+    say(f"One forward and backward step of PyG's 2-layer GCN, dropping messages at p = {p}:")
     for name, contender in (("fused", fused), ("unfused", measure.with_unfused_dropout(model, p))):
 
         def step(contender: torch.nn.Module = contender) -> None:
             contender(x, edge_index).sum().backward()
 
         fastest = min(measure.seconds(step, device) for _ in range(3))
-        _say(f"  {name:8}{1e3 * fastest:8.1f} ms{measure.peak_bytes(step, device) / 1e6:8.0f} MB")
+        say(f"  {name:8}{1e3 * fastest:8.1f} ms{measure.peak_bytes(step, device) / 1e6:8.0f} MB")
+
+
+def _one_setting(data: NodeData | Molecules, options: Namespace, device: str) -> list[Settings]:
+    p = "column" if options.p is None and options.rate_column else options.p
+    return [_settings(data, options, device=device, p=p)]
 
 
 def train(options: Namespace) -> None:
-    with ranks.joined(_device(options.device)) as device:
-        data = _load(options)
-        p = "column" if options.p is None and options.rate_column else options.p
-        settings = _settings(data, options, device=str(device), p=p)
-        experiments = _Experiments(data, options)
-        summary = experiments.run(settings)
-        _say(_SUMMARY_LINE.format(**summary, count=options.runs, folder=experiments.folder))
-        if isinstance(data, NodeData) and data.family == "generated" and ranks.is_first():
-            _show_fused_and_unfused(data, settings)
+    with _experiments(options, _one_setting) as (experiments, [settings]):
+        experiments.run([settings])
+        summary, data = experiments.summaries[settings], experiments.data
+        say(_SUMMARY_LINE.format(**summary, count=options.runs, folder=experiments.folder))
+        is_generated = isinstance(data, NodeData) and data.family == "generated"
+        if is_generated and not options.featureless and ranks.is_first():
+            _show_fused_and_unfused(data, settings)  # type: ignore[arg-type]
+
+
+def _grid(data: NodeData | Molecules, options: Namespace, device: str) -> list[Settings]:
+    grid = []
+    for drop in options.drop:
+        usual = _settings(data, options, device=device, drop=drop, p=None)
+        known = paper_rate(usual.task, data.family, usual.model, drop)
+        rates = [0.0] if drop == "none" else options.p or ([known] if known else COMPARED_RATES)
+        # Per-node rates exist for DropMessage only.
+        rates = [p for p in rates if drop == "message" or not isinstance(p, str)] or [usual.p]
+        grid += [dataclasses.replace(usual, p=p) for p in rates]
+    return list(dict.fromkeys(grid))
 
 
 def compare(options: Namespace) -> None:
-    with ranks.joined(_device(options.device)) as device:
-        data, grid = _load(options), []
-        for drop in options.drop:
-            usual = _settings(data, options, device=str(device), drop=drop, p=None)
-            known = paper_rate(usual.task, data.family, usual.model, drop)
-            rates = [0.0] if drop == "none" else options.p or ([known] if known else COMPARED_RATES)
-            # Per-node rates exist for DropMessage only.
-            rates = [p for p in rates if drop == "message" or not isinstance(p, str)] or [usual.p]
-            grid += [dataclasses.replace(usual, p=p) for p in rates]
-        experiments = _Experiments(data, options)
+    with _experiments(options, _grid) as (experiments, grid):
         try:
-            for settings in dict.fromkeys(grid):
-                experiments.run(settings)
+            experiments.run(grid)
         finally:
             if (summaries := list(experiments.summaries.values())) and ranks.is_first():
                 table = comparison.table(summaries)
-                (experiments.folder / "comparison.md").write_text(table + "\n", encoding="utf-8")
-                comparison.plot(summaries, experiments.folder / "comparison.png")
-                _say(f"\n{table}\n\nsaved in {experiments.folder}")
+                with outputs.replacing(experiments.folder / "comparison.md") as partial:
+                    partial.write_text(table + "\n", encoding="utf-8")
+                with outputs.replacing(experiments.folder / "comparison.png") as partial:
+                    comparison.plot(summaries, partial)
+                say(f"\n{table}\n\nsaved in {experiments.folder}")
+
+
+def predict(options: Namespace) -> None:
+    if ranks.launched() > 1:
+        raise ValueError("predict runs in one process; start it without torchrun")
+    table = prediction.predict(**{name: getattr(options, name) for name in options.given})[0]
+    say(f"{len(table):,} {'pairs' if options.pairs else 'nodes'} scored; saved in {options.out}")

@@ -1,15 +1,22 @@
 """The two kinds of data: one graph with labelled nodes, and many labelled molecules."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 import torch
 from sklearn.model_selection import train_test_split
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from .reading.preparation import Preparation
+
 UNLABELLED = -1
 MAX_CLASSES = 1000
+MAX_DENSE_ELEMENTS = 2**32
+EMBEDDING_WIDTH = 64
 
 
 class Split(NamedTuple):
@@ -28,7 +35,9 @@ class RandomFeatures:
 
     shape: tuple[int, int]
 
-    def __getitem__(self, rows: slice) -> Tensor:
+    def __getitem__(self, rows: slice | Tensor) -> Tensor:
+        if isinstance(rows, Tensor):
+            return self._all.index_select(0, rows)
         block, (start, stop, _) = 4096, rows.indices(self.shape[0])
         blocks = [
             torch.randn(block, self.shape[1], generator=torch.Generator().manual_seed(number))
@@ -36,13 +45,70 @@ class RandomFeatures:
         ]
         return torch.cat(blocks)[start % block :][: stop - start]
 
+    @cached_property
+    def _all(self) -> Tensor:
+        return self[:]
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """A CSR matrix of SciPy's, whose rows become dense when they are asked for."""
+
+    matrix: Any
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape
+
+    def __getitem__(self, rows: slice | Tensor) -> Tensor:
+        part = self.matrix[rows if isinstance(rows, slice) else rows.numpy()]
+        if part.shape[0] * part.shape[1] > MAX_DENSE_ELEMENTS:
+            raise ValueError(
+                f"a step needs {part.shape[0]:,} rows of {part.shape[1]:,} features, more than "
+                f"{MAX_DENSE_ELEMENTS:,} numbers; pass a smaller --batch-size or --fanout"
+            )
+        return torch.from_numpy(part.toarray())
+
+    def take(self, rows: np.ndarray) -> "SparseRows":
+        return SparseRows(self.matrix[rows])
+
+    def after(self, columns: np.ndarray) -> "SparseRows":
+        """With dense columns in front."""
+        parts = [scipy.sparse.csr_array(columns), self.matrix]
+        return SparseRows(scipy.sparse.hstack(parts, format="csr"))
+
+
+@dataclass(frozen=True)
+class NodeNumbers:
+    """In place of features, each node's row of an embedding that the model learns."""
+
+    numbers: Tensor
+    known: int  # this number, the last row's, is for the nodes that training did not see
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.numbers), EMBEDDING_WIDTH
+
+    def __getitem__(self, rows: slice | Tensor) -> Tensor:
+        return self.numbers[rows]
+
+
+Features = Tensor | RandomFeatures | SparseRows | NodeNumbers
+
+
+def feature_rows(x: Any, rows: slice | Tensor, device: Any, dtype: torch.dtype) -> Tensor:
+    """Some rows of `Features`, as a model takes them."""
+    gathers = isinstance(x, Tensor) and isinstance(rows, Tensor)
+    taken = x.index_select(0, rows) if gathers else x[rows]
+    return taken.to(device, dtype if taken.is_floating_point() else None)
+
 
 @dataclass
 class NodeData:
     name: str
     family: str  # selects the default settings
     edge_index: Tensor
-    x: Tensor | RandomFeatures
+    x: Features
     y: Tensor  # a class, or UNLABELLED
     splits: list[Split] = field(default_factory=list)  # without any, each run draws one
     metric: str = "accuracy"
@@ -50,6 +116,8 @@ class NodeData:
     classes: list[str] = field(default_factory=list)
     features: list[str] | None = None
     rates: Tensor | None = None
+    edge_weight: Tensor | None = None
+    preparation: "Preparation | None" = None  # of a user's tables
 
     def __post_init__(self) -> None:
         self.classes = self.classes or [str(number) for number in range(int(self.y.max()) + 1)]
@@ -57,6 +125,11 @@ class NodeData:
     @property
     def nodes(self) -> int:
         return self.x.shape[0]
+
+    @property
+    def embedded(self) -> int:
+        """For how many nodes the model learns an embedding."""
+        return self.x.known if isinstance(self.x, NodeNumbers) else 0
 
     def split(self, seed: int) -> Split:
         """One of the given splits, or 60%, 20% and 20% of each class."""

@@ -3,6 +3,7 @@
 import shutil
 import socket
 import tempfile
+import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,15 @@ def _from_pyg(dataset: Any, root: Path, *name: str) -> Any:
                 self.root = str(scratch)
                 super()._download()
                 return Path(self.raw_dir)
+
+            def download(self) -> None:
+                if dataset is not datasets.Planetoid:
+                    return super().download()
+                for path in map(
+                    Path, self.raw_paths
+                ):  # PyG uses aiohttp, which has its own timeout
+                    with urllib.request.urlopen(f"{self.url}/{path.name}") as response:
+                        path.write_bytes(response.read())
 
         return Reader(str(root), *name)[0]
 

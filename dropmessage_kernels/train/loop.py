@@ -1,20 +1,23 @@
-"""One training run."""
+"""One training run, which can be saved after any step and taken up again."""
 
+import contextlib
 import copy
 import math
 import resource
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch_geometric import seed_everything
 from tqdm import tqdm
 
-from . import ranks
+from . import ranks, stopping
 from .models import build_model
-from .settings import Settings
+from .settings import Settings, available_device
 from .tasks import Task, build_task
 
 
@@ -23,6 +26,14 @@ class Run(NamedTuple):
     losses: list[float]  # of each epoch
     model: torch.nn.Module  # as it was at the best validation score, in eval mode
     task: Task
+
+
+class Saving(NamedTuple):
+    """Where a run's state goes: at intervals, when it is stopped, and after its last epoch."""
+
+    save: Callable[[dict[str, Any]], None]
+    seconds: float
+    resumed: dict[str, Any] | None  # a state that `save` was given
 
 
 def precision(settings: Settings) -> torch.autocast:
@@ -40,57 +51,157 @@ def _peak_megabytes(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
-def _train_epoch(model: Any, task: Task, optimiser: Any, scaler: Any, settings: Settings) -> float:
-    steps = task.losses(model.train())
-    losses: list[torch.Tensor] = []
-    while True:
-        with precision(settings):
+def _bar(name: str, total: int, done: int, unit: str, shown: bool = True) -> tqdm:
+    hidden = not (shown and ranks.is_first())
+    return tqdm(None, name, total, False, mininterval=0.5, disable=hidden, unit=unit, initial=done)
+
+
+@dataclass
+class _Progress:
+    losses: list[float] = field(default_factory=list)  # of each epoch that has been trained
+    seconds: list[float] = field(default_factory=list)
+    validated: int = 0  # epochs; one fewer than have been trained while validation runs
+    best: float = -math.inf
+    best_epoch: int = 0
+    best_state: dict[str, Tensor] = field(default_factory=dict)
+    seconds_so_far: float = 0.0  # of the epoch in progress
+
+
+class _Training:
+    def __init__(self, model: Any, task: Any, settings: Settings, saving: Saving | None) -> None:
+        self.model, self.task, self.settings, self.saving = model, task, settings, saving
+        self.device = available_device(settings.device)
+        self.optimiser = torch.optim.Adam(
+            model.parameters(), settings.lr, weight_decay=settings.weight_decay
+        )
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=settings.dtype == "float16")
+        self.progress, self.step_losses = _Progress(), list[Tensor]()
+        self._saved_at = time.monotonic()
+        if saving is not None and saving.resumed is not None:
+            self._restore(saving.resumed)
+
+    def _parts(self) -> dict[str, Any]:
+        return {"model": self.model, "optimiser": self.optimiser, "scaler": self.scaler}
+
+    def _generators(self) -> list[torch.Generator]:
+        if self.device.type != "cuda":
+            return [torch.default_generator]
+        return [torch.default_generator, torch.cuda.default_generators[self.device.index]]
+
+    def save(self) -> None:
+        if self.saving is None:
+            return
+        own = {
+            "generators": [generator.get_state() for generator in self._generators()],
+            # Copies, because pickle would write a view's whole storage, once for each view.
+            "pending": [batch.clone() for batch in getattr(self.task, "pending", [])],
+            "step_losses": [loss.cpu() for loss in self.step_losses],
+        }
+        state = {name: part.state_dict() for name, part in self._parts().items()}
+        self.saving.save(state | {"progress": vars(self.progress), "ranks": ranks.gathered(own)})
+        self._saved_at = time.monotonic()
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+        self.progress, own = _Progress(**state["progress"]), state["ranks"][ranks.rank()]
+        self.step_losses = [loss.to(self.device) for loss in own["step_losses"]]
+        if own["pending"]:
+            self.task.pending = own["pending"]
+        for generator, saved in zip(self._generators(), own["generators"], strict=True):
+            generator.set_state(saved)
+
+    def _pause(self) -> None:
+        """A place to stop at, and to save at if that is due."""
+        waited = time.monotonic() - self._saved_at
+        if stopping.poll(self.saving is not None and waited >= self.saving.seconds):
+            self.save()
+
+    def _step(self, steps: Any) -> bool:
+        with precision(self.settings):
             loss = next(steps, None)
         if loss is None:
-            return float(ranks.add_up(torch.stack(losses).mean()))
-        optimiser.zero_grad()
-        scaler.scale(loss).backward()
-        for parameter in model.parameters():
-            ranks.add_up(parameter.grad)
-        scaler.step(optimiser)
-        scaler.update()
-        losses.append(loss.detach())
+            return False
+        self.optimiser.zero_grad()
+        self.scaler.scale(loss).backward()
+        if not getattr(self.task, "averages_gradients", False):
+            for parameter in self.model.parameters():
+                ranks.add_up(parameter.grad)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.step_losses.append(loss.detach())
+        return True
+
+    def _train_epoch(self) -> None:
+        progress, total = self.progress, getattr(self.task, "steps", 1)
+        name, start = f"epoch {len(progress.losses) + 1}", time.perf_counter()
+        with (
+            contextlib.closing(loss for loss in self.task.losses(self.model.train())) as steps,
+            _bar(name, total, len(self.step_losses), "step", shown=total > 1) as bar,
+        ):
+            while self._step(steps):
+                bar.update()
+                if getattr(self.task, "pending", None):
+                    progress.seconds_so_far += time.perf_counter() - start
+                    self._pause()
+                    start = time.perf_counter()
+        progress.losses.append(float(ranks.add_up(torch.stack(self.step_losses).mean())))
+        progress.seconds.append(progress.seconds_so_far + time.perf_counter() - start)
+        self.step_losses, progress.seconds_so_far = [], 0.0
+
+    def score(self, part: str) -> float:
+        with torch.no_grad(), precision(self.settings):
+            return self.task.score(self.model.eval(), part)
+
+    def _is_finished(self) -> bool:
+        epoch, patience = self.progress.validated, self.settings.patience or math.inf
+        return epoch >= self.settings.epochs or epoch - self.progress.best_epoch >= patience
+
+    def train(self, name: str) -> None:
+        progress = self.progress
+        with _bar(name, self.settings.epochs, progress.validated, "epoch") as bar:
+            while not self._is_finished():
+                self._pause()
+                if len(progress.losses) == progress.validated:
+                    self._train_epoch()
+                val = self.score("val")
+                progress.validated += 1
+                if val > progress.best:
+                    progress.best, progress.best_epoch = val, progress.validated
+                    progress.best_state = copy.deepcopy(self.model.state_dict())
+                bar.set_postfix(loss=progress.losses[-1], val=progress.best, refresh=False)
+                bar.update()
 
 
-def run(data: Any, settings: Settings, seed: int, task_of: Callable[..., Task] = build_task) -> Run:
+def run(
+    data: Any,
+    settings: Settings,
+    seed: int,
+    task_of: Callable[..., Task] = build_task,
+    saving: Saving | None = None,
+) -> Run:
     """Trains with Adam, and scores on the test set once, at the best validation epoch."""
     seed_everything(seed)
-    device, task = torch.device(settings.device), task_of(data, settings, seed)
-    model = build_model(task.inputs, task.outputs, settings, task.rate)
-    optimiser = torch.optim.Adam(
-        model.parameters(), settings.lr, weight_decay=settings.weight_decay
+    task = task_of(data, settings, seed)
+    model = build_model(
+        task.inputs, task.outputs, settings, task.rate, getattr(data, "embedded", 0)
     )
-    scaler = torch.amp.GradScaler(device.type, enabled=settings.dtype == "float16")
-
-    def score(part: str) -> float:
-        with torch.no_grad(), precision(settings):
-            return task.score(model.eval(), part)
-
-    best, best_epoch, state, losses, seconds = -math.inf, 0, model.state_dict(), [], []
-    name = f"{settings.model}, drop {settings.drop}, seed {seed}"
-    with tqdm(
-        total=settings.epochs, desc=name, leave=False, mininterval=0.5, disable=not ranks.is_first()
-    ) as bar:
-        for epoch in range(1, settings.epochs + 1):
-            start = time.perf_counter()
-            losses.append(_train_epoch(model, task, optimiser, scaler, settings))
-            seconds.append(time.perf_counter() - start)
-            if (val := score("val")) > best:
-                best, best_epoch, state = val, epoch, copy.deepcopy(model.state_dict())
-            bar.set_postfix(loss=losses[-1], val=best, refresh=False)
-            bar.update()
-    model.load_state_dict(state)
+    training = _Training(model, task, settings, saving)
+    try:
+        training.train(f"{settings.model}, drop {settings.drop}, seed {seed}")
+    except stopping.Stopped:
+        training.save()
+        raise
+    training.save()
+    progress = training.progress
+    model.load_state_dict(progress.best_state)
     record = {
         "seed": seed,
-        "val": best,
-        "test": score("test"),
-        "best_epoch": best_epoch,
-        "seconds_per_epoch": statistics.median(seconds),
-        "peak_megabytes": _peak_megabytes(device),
+        "val": progress.best,
+        "test": training.score("test"),
+        "best_epoch": progress.best_epoch,
+        "epochs": progress.validated,
+        "seconds_per_epoch": statistics.median(progress.seconds),
+        "peak_megabytes": _peak_megabytes(training.device),
     }
-    return Run(record, losses, model, task)
+    return Run(record, progress.losses, model, task)

@@ -98,33 +98,43 @@ class Network(torch.nn.Module):
         norm = BatchNorm if settings.batch_norm else torch.nn.Identity
         self.norms = torch.nn.ModuleList(norm(settings.hidden) for _ in range(hidden))
 
-    def _drop_input(self, x: Any, graph: Graph | Shard, uses_graph: bool) -> tuple[Any, Any]:
-        if not self.training or self.drop in ("none", "message"):
-            return x, graph
-        shard = graph if isinstance(graph, Shard) else None
+    @property
+    def embedding(self) -> torch.nn.Module | None:
+        """With one, the input is each node's row number in it."""
+        return self._modules.get("embedded")
+
+    def drop_features(self, x: Any, shard: Shard | None = None) -> Any:
+        """Dropout and DropNode."""
+        if not self.training or self.drop not in ("dropout", "node"):
+            return x
+        if isinstance(x, SparseFeatures):
+            return x.dropped(self.p, self.drop == "node", self.backend)  # type: ignore[arg-type]
         shared: dict[str, Any] = {"backend": self.backend}
-        if self.drop != "edge" and isinstance(x, SparseFeatures):
-            return x.dropped(self.p, self.drop == "node", self.backend), graph  # type: ignore[arg-type]
-        if self.drop != "edge":
-            if shard is not None:
-                shared |= {"seed": shard.shared_seed(), "edge_id": shard.sources[: len(x)]}
-            mode = "message" if self.drop == "dropout" else "edge"  # single elements, or whole rows
-            return drop_rows(x, self.p, mode=mode, **shared), graph
-        if not uses_graph:
-            return x, graph
+        if shard is not None:
+            shared |= {"seed": shard.shared_seed(), "edge_id": shard.sources[: len(x)]}
+        mode = "message" if self.drop == "dropout" else "edge"  # single elements, or whole rows
+        return drop_rows(x, self.p, mode=mode, **shared)
+
+    def _drop_edges(self, graph: Graph | Shard) -> Graph | Shard:
+        if not self.training or self.drop != "edge":
+            return graph
+        shared: dict[str, Any] = {"backend": self.backend}
+        edges = graph.graph if isinstance(graph, Shard) else graph
         if isinstance(graph, Shard):
-            shared |= {"seed": graph.shared_seed(), "edge_id": graph.edges.to(x.device)}
-            return x, graph.select_edges(
-                drop_rows(x.new_ones(len(graph.edges)), self.p, **shared) > 0
-            )
-        keep = drop_rows(torch.ones(graph.num_edges, device=graph.device), self.p, **shared) > 0
-        return x, Graph(graph.edge_index[:, keep], graph.size)
+            shared |= {"seed": graph.shared_seed(), "edge_id": graph.edges.to(edges.device)}
+        keep = drop_rows(torch.ones(edges.num_edges, device=edges.device), self.p, **shared) > 0
+        if isinstance(graph, Shard):
+            return graph.select_edges(keep)
+        weight = None if (weights := graph.edge_weight) is None else weights[keep]
+        return Graph(graph.edge_index[:, keep], graph.size, edge_weight=weight)
 
     def forward(self, x: Any, graph: Any, edge_weight: Tensor | None = None) -> Tensor:
         layer: Any
+        x = x if self.embedding is None else self.embedding(x)
         first, weight = x, () if edge_weight is None else (edge_weight,)
         for number, layer in enumerate(self.layers):
-            x, kept = self._drop_input(x, graph, uses_graph=not isinstance(layer, Linear))
+            x = self.drop_features(x, graph if isinstance(graph, Shard) else None)
+            kept = graph if isinstance(layer, Linear) else self._drop_edges(graph)
             if isinstance(layer, nn.GCN2Conv):
                 x = layer(x, first, kept, *weight)
             elif isinstance(layer, Linear):
@@ -157,8 +167,13 @@ class MoleculeNetwork(torch.nn.Module):
         return self.head(drop_scatter(states, molecule, p=0.0, reduce="mean", backend=self.backend))
 
 
-def build_model(inputs: int, outputs: int, settings: Settings, p: Rate = 0.0) -> torch.nn.Module:
+def build_model(
+    inputs: int, outputs: int, settings: Settings, p: Rate = 0.0, embedded: int = 0
+) -> torch.nn.Module:
+    """For `embedded` nodes it learns the inputs. One more row, of zeros, is for all other nodes."""
     model = (MoleculeNetwork if settings.task == "graph" else Network)(inputs, outputs, settings, p)
+    if embedded:
+        model.embedded = torch.nn.Embedding(embedded + 1, inputs, padding_idx=embedded)
     return model.to(
         settings.device, torch.float64 if settings.dtype == "float64" else torch.float32
     )

@@ -1,155 +1,188 @@
-"""A user's graph, from a table of nodes and a table of edges."""
+"""A user's graph for training: its tables are read, and the preparation is fitted to them."""
 
-import sys
 from argparse import Namespace
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
-from torch_geometric.utils import to_undirected
 
-from .data import MAX_CLASSES, UNLABELLED, NodeData, RandomFeatures, Split, standardised
+from .data import MAX_CLASSES, UNLABELLED, NodeData, Split
+from .featureless import stand_in_features
+from .reading.features import Feature, recognise
+from .reading.joined import FEATURE_ROLES, Joined
+from .reading.layout import Files, Layout
+from .reading.preparation import Preparation, encode
+from .reading.spelling import codes_among, distinct_names
+from .report import listed, note
 from .table import Table
+from .unused import check_reading_options
 
-MAX_CATEGORIES = 256
 _PARTS = {"train": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
-_REMEDY = "; fix it, set --decimal, or list the column after --categorical or --ignore"
+_LISTED_FEATURES = 200
 
 
-def _read_ids(nodes: Table, column: str) -> pd.Index:
-    ids = nodes.text(column)
-    if (ids == "").any():
-        nodes.refuse(column, ids == "", "is no node id")
-    if (repeated := ids.duplicated()).any():
-        first = (ids == ids[repeated].iloc[0]).idxmax()
-        nodes.refuse(column, repeated, f"is already the id of row {first}")
-    return pd.Index(ids)
-
-
-def _read_edges(edges: Table, ids: pd.Index, options: Namespace) -> Tensor:
-    columns = [
-        edges.choose(options.source, ("source", "src", "from"), 0),
-        edges.choose(options.target, ("target", "dst", "to"), 1),
-    ]
-    if columns[0] == columns[1]:
-        raise ValueError(f"{edges.path}: name the two ends' columns with --source and --target")
-    if all(column in ids for column in columns) and not (options.source and options.target):
-        raise ValueError(
-            f"{edges.path} starts with the edge {columns}, not with a header; add one, "
-            "or confirm these column names with --source and --target"
-        )
-    ends = np.stack([ids.get_indexer(pd.Index(edges.text(column))) for column in columns])
-    for column, unknown in zip(columns, ends < 0, strict=True):
-        if unknown.any():
-            why = f"is not a node id in {options.nodes}"
-            edges.refuse(column, pd.Series(unknown, edges.frame.index), why)
-    edge_index = torch.from_numpy(ends)
-    return edge_index if options.directed else to_undirected(edge_index, num_nodes=len(ids))
-
-
-def _read_labels(nodes: Table, column: str) -> tuple[Tensor, list[str]]:
-    y, classes = pd.factorize(nodes.text(column).mask(nodes.is_missing(column)), sort=True)
+def _read_labels(joined: Joined) -> tuple[Tensor, list[str]]:
+    column, exact = joined.layout.label, joined.layout.exact_spelling
+    if column is None:
+        return torch.full((len(joined.ids),), UNLABELLED), []
+    table = joined.label_table() or joined.holder(column)
+    classes = distinct_names(table, column, exact)
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise ValueError(
-            f"{nodes.path}: a label needs 2 to {MAX_CLASSES} classes, "
+            f"{table.path}: a label needs 2 to {MAX_CLASSES} classes, "
             f"but the column {column!r} has {len(classes)}"
         )
-    return torch.from_numpy(y), list(classes)
+    return torch.from_numpy(codes_among(table, column, classes, exact)), classes
 
 
-def _encode(nodes: Table, column: str, categorical: bool) -> dict[str, np.ndarray]:
-    """A column of words is one-hot. One of numbers gets a second that marks its missing values."""
-    present = nodes.text(column).mask(nodes.is_missing(column))
-    has_numbers = present.dropna().str.match(r"\W*\d").any()
-    if not categorical and (has_numbers or present.isna().all()):
-        numbers = nodes.numbers(column, _REMEDY)
-        missing = np.isnan(numbers)
-        return {column: numbers} | ({f"{column} is missing": missing} if missing.any() else {})
-    codes, categories = pd.factorize(present, sort=True)
-    if len(categories) > MAX_CATEGORIES:
-        raise ValueError(
-            f"{nodes.path}: the column {column!r} has {len(categories):,} different texts, more "
-            f"than the {MAX_CATEGORIES} that are one-hot encoded; list it after --ignore"
-        )
-    return {f"{column} = {name}": codes == code for code, name in enumerate(categories)}
-
-
-def _read_features(nodes: Table, used: list[str], options: Namespace) -> tuple[Tensor, list[str]]:
-    for column in options.ignore + options.categorical:
-        nodes.require(column)
+def _feature_columns(joined: Joined, options: Namespace) -> list[str]:
+    for column in options.ignore:
+        if not any(column in table.columns for table in joined.tables.values()):
+            joined.holder(column)  # raises
     if options.label in (options.features or []):
         raise ValueError(f"the label {options.label!r} cannot also be a feature")
-    columns = options.features or [c for c in nodes.columns if c not in used + options.ignore]
-    if not columns:
-        raise ValueError(f"{nodes.path} has no feature columns; pass --random-features N")
-    encoded: dict[str, np.ndarray] = {}
-    for column in columns:
-        encoded |= _encode(nodes, column, column in options.categorical)
-    shown = ", ".join(map(repr, columns[:20])) + (", ..." if len(columns) > 20 else "")
-    print(f"{len(encoded)} features from the columns {shown}", file=sys.stderr)
-    x = [standardised(torch.tensor(values)) for values in encoded.values()]
-    return torch.stack(x, dim=1), list(encoded)
+    used = [options.label, options.split_column, options.rate_column]
+    columns = options.features or [
+        column
+        for role, table in joined.tables.items()
+        for column in table.columns
+        if role in FEATURE_ROLES and column not in (joined.id_column(role), *table.unnamed, *used)
+    ]
+    columns = [column for column in dict.fromkeys(columns) if column not in options.ignore]
+    for column in options.categorical:
+        if column not in columns:
+            joined.holder(column)
+            raise ValueError(f"--categorical names {column!r}, which is not a feature")
+    return columns
 
 
-def _read_split(nodes: Table, column: str, y: Tensor) -> Split:
-    part = nodes.text(column).str.lower().map(_PARTS).astype("float64")
-    if (wrong := part.isna() & ~nodes.is_missing(column)).any():
-        nodes.refuse(column, wrong, "is not train, val or test")
+def _read_split(table: Table, column: str, y: Tensor) -> Split:
+    part = table.text(column).str.lower().map(_PARTS).astype("float64")
+    if (wrong := part.isna() & ~table.is_missing(column)).any():
+        table.refuse(column, wrong, "is not train, val or test")
     parts = torch.tensor(part.to_numpy())
     return Split.of_masks(*((parts == number) & (y != UNLABELLED) for number in range(3)))
 
 
-def _read_rates(nodes: Table, column: str) -> Tensor:
-    rates = pd.Series(nodes.numbers(column), nodes.frame.index)
-    if (wrong := ~rates.between(0, 1)).any():
-        nodes.refuse(column, wrong, "is not a rate in [0, 1]")
-    return torch.tensor(rates.to_numpy())
+def _read_rates(table: Table, column: str) -> Tensor:
+    rates = table.numbers(column)
+    if (wrong := ~((rates >= 0) & (rates <= 1))).any():
+        table.refuse(column, wrong, "is not a rate in [0, 1]")
+    return torch.tensor(rates)
 
 
-def _note_loose_rows(nodes: Table, id_column: str, edge_index: Tensor, y: Tensor) -> None:
+def _note_loose_rows(joined: Joined, y: Tensor) -> None:
     """A row of totals would pass for a node, and skew the features' scales."""
-    loose = (y == UNLABELLED).index_fill(0, edge_index.flatten(), False)
-    if len(ids := nodes.text(id_column)[loose.numpy()]):
-        print(
-            f"{nodes.path}: {len(ids):,} row(s) have no edge and no label, the last being row "
-            f"{ids.index[-1]} ({ids.iloc[-1]!r}); remove any that are not nodes",
-            file=sys.stderr,
+    loose = (y == UNLABELLED) & (joined.edge_index.flatten().bincount(minlength=len(y)) == 0)
+    if "nodes" in joined.tables and loose.any():
+        ids = joined.tables["nodes"].text(joined.id_column("nodes"))[loose.numpy()]
+        note(
+            f"{joined.tables['nodes'].path}: {len(ids):,} row(s) have no edge and no label, the "
+            f"last being row {ids.index[-1]} ({ids.iloc[-1]!r}); remove any that are not nodes"
         )
 
 
-def load_own_graph(options: Namespace) -> NodeData:
-    if options.edges is None or options.nodes is None:
-        raise ValueError("--edges and --nodes go together")
+def _describe(feature: Feature) -> str:
+    kind = "numbers" if feature.categories is None else f"{len(feature.categories)} categories"
+    if not any(feature.scales):
+        return f"{kind}, all alike"
+    return f"{kind}, some missing" if feature.had_missing else kind
+
+
+def _note_what_was_understood(joined: Joined, data: NodeData, options: Namespace) -> None:
+    assert data.preparation is not None
+    layout, features = joined.layout, data.preparation.features
+    ids = [f"{joined.id_column(role)!r} in {t.path}" for role, t in joined.tables.items()]
+    weights = f", weighted by {layout.weight_column!r}" if layout.weight_column else ""
+    lines = [
+        ("ids", ", ".join(ids) or "the ends of the edges"),
+        (
+            "ends",
+            f"{layout.source!r} {'to' if layout.directed else 'and'} {layout.target!r} in "
+            f"{joined.edges_path}, {'directed' if layout.directed else 'undirected'}{weights}",
+        ),
+    ]
+    if layout.label is not None:
+        none, *counts = (data.y + 1).bincount().tolist()
+        classes = [f"{name!r} {count:,}" for name, count in zip(data.classes, counts, strict=True)]
+        shown = ", ".join(classes[:20]) + (", ..." if len(classes) > 20 else "")
+        lines.append(("label", f"{layout.label!r}: {shown}; {none:,} without"))
+    roles = {"split": options.split_column, "rates": options.rate_column}
+    lines += [(role, repr(column)) for role, column in roles.items() if column]
+    lines += [("feature", f"{f.column!r}: {_describe(f)}") for f in features[:_LISTED_FEATURES]]
+    if rest := features[_LISTED_FEATURES:]:
+        numeric = sum(feature.categories is None for feature in rest)
+        lines.append(("features", f"{numeric:,} more of numbers, {len(rest) - numeric:,} of words"))
+    if width := data.preparation.matrix_width:
+        lines.append(("features", f"{width:,} columns of {options.feature_file}, as they are"))
+    if data.preparation.featureless:
+        lines.append(("features", f"none, so {data.preparation.featureless}"))
+
+    used = {layout.label, *roles.values()}
+    left = {
+        joined.edges_path: (
+            joined.edge_columns,
+            {layout.source, layout.target, layout.weight_column},
+        )
+    }
+    for role, table in joined.tables.items():
+        read = {feature.column for feature in features if role in FEATURE_ROLES}
+        left[table.path] = (table.columns, {joined.id_column(role), *used, *read})
+    for path, (columns, taken) in left.items():
+        if unused := [column for column in columns if column not in taken]:
+            lines.append(("left out", f"{listed(unused)} in {path}"))
+    note("\n".join(f"{title:10}{text}" for title, text in lines))
+
+
+def load_own_graph(options: Namespace, index_dtype: Any = np.int64) -> NodeData:
+    if options.edges is None:
+        raise ValueError("tables of nodes, labels or features need --edges")
     if options.label is None and options.task != "link":
         raise ValueError("name the column to predict with --label, or pass --task link")
-    nodes, edges = (
-        Table(path, options.sep, options.decimal, options.encoding)
-        for path in (options.nodes, options.edges)
-    )
-    y, classes = torch.full((len(nodes.frame),), UNLABELLED), []  # type: ignore[var-annotated]
-    if options.label is not None:
-        y, classes = _read_labels(nodes, options.label)
-    id_column = nodes.choose(options.id, ("id", "node_id", "node"), 0)
-    ids = _read_ids(nodes, id_column)
-    used = [id_column, options.label, options.split_column, options.rate_column]
-    x, features = (
-        (RandomFeatures((len(ids), options.random_features)), None)
-        if options.random_features
-        else _read_features(nodes, used, options)
-    )
-    edge_index = _read_edges(edges, ids, options)
-    _note_loose_rows(nodes, id_column, edge_index, y)
-    return NodeData(
-        options.nodes.name,
+    files = Files(options.edges, options.nodes, options.labels, options.feature_file)
+    not_ids = [options.split_column, options.rate_column, *options.ignore, *options.categorical]
+    layout = Layout(**Layout.chosen_in(options))
+    check_reading_options(set(options.given), files, layout)
+    joined = Joined(files, layout, not_ids, index_dtype)
+    y, classes = _read_labels(joined)
+
+    featureless = "random" if options.random_features else options.featureless
+    features: list[Feature] = []
+    values: list[np.ndarray] = []
+    for column in [] if featureless else _feature_columns(joined, options):
+        table = joined.holder(column, FEATURE_ROLES)
+        feature = recognise(table, column, column in options.categorical, options.exact_spelling)
+        values.append(feature.read(table, options.exact_spelling))
+        features.append(feature.fitted(values[-1]))
+    x: Any
+    name = (options.nodes or options.edges).name
+    if features or joined.matrix is not None:
+        x = encode(features, values, joined.matrix)
+    else:
+        featureless = featureless or "degrees"
+        x, features, suffix = stand_in_features(featureless, joined.edge_index, len(y), options)
+        name += suffix
+
+    width = 0 if joined.matrix is None else joined.matrix.shape[1]
+    inputs = [name for feature in features for name in feature.inputs]
+    inputs += [f"matrix column {place}" for place in range(width)]
+    split, rate = options.split_column, options.rate_column
+    data = NodeData(
+        name,
         "tables",
-        edge_index,
+        joined.edge_index,
         x,
         y,
-        [_read_split(nodes, options.split_column, y)] if options.split_column else [],
+        [_read_split(joined.holder(split), split, y)] if split else [],
         "roc_auc" if len(classes) == 2 else "f1",
-        list(ids),
+        joined.ids.to_pylist(),
         classes,
-        features,
-        _read_rates(nodes, options.rate_column) if options.rate_column else None,
+        inputs or None,
+        _read_rates(joined.holder(rate), rate) if rate else None,
+        joined.edge_weight,
+        Preparation(joined.layout, features, width, featureless),
     )
+    _note_what_was_understood(joined, data, options)
+    _note_loose_rows(joined, y)
+    return data

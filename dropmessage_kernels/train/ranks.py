@@ -1,8 +1,9 @@
 """What training needs from torch.distributed. With one process, all of it does nothing."""
 
 import contextlib
+import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,14 +11,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def launched() -> int:
+    """How many ranks torchrun started."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def is_first() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
+    return rank() == 0
 
 
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[torch.device]:
     """Joins the job that torchrun started, if any. Gives this rank's device."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if launched() == 1:
         yield device
         return
     if device.type == "cuda":
@@ -27,6 +41,7 @@ def joined(device: torch.device) -> Iterator[torch.device]:
     try:
         yield device
     finally:
+        gc.collect()  # DDP can deadlock at exit if it outlives the group
         dist.destroy_process_group()
 
 
@@ -48,13 +63,45 @@ def add_up(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def gathered(value: Any) -> list[Any]:
+    """Every rank's value."""
+    values = [value] * count()
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def from_first(value: Any) -> Any:
+    """The first rank's value."""
+    values = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(values)
+    return values[0]
+
+
+def on_first(action: Callable[[], Any]) -> Any:
+    """What the first rank alone finds in its files. If it refuses them, all ranks do."""
+    result: Any = None
+    try:
+        result = action() if is_first() else None
+    except (ValueError, OSError) as error:
+        result = error
+    if isinstance(result := from_first(result), Exception):
+        raise result
+    return result
+
+
+def on_any(*flags: bool) -> list[bool]:
+    """Which flags are set on some rank."""
+    if not dist.is_initialized():
+        return list(flags)
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    return add_up(torch.tensor(flags, dtype=torch.int32, device=device)).bool().tolist()
+
+
 def concatenated(tensor: Tensor) -> Tensor:
     """Every rank's rows, on the CPU."""
-    if not dist.is_initialized():
-        return tensor.cpu()
-    parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, tensor.cpu())
-    return torch.cat(parts)
+    return torch.cat(gathered(tensor.cpu())) if dist.is_initialized() else tensor.cpu()
 
 
 class _Sum(torch.autograd.Function):

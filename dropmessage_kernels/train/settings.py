@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+import torch
+
 DATASETS = (
     "cora", "citeseer", "pubmed", "flickr", "ogbn-arxiv", "tolokers", "ogbg-molhiv", "ogbg-molpcba",
 )  # fmt: skip
@@ -15,6 +17,8 @@ METRICS = ("accuracy", "f1", "roc_auc", "average_precision")
 PER_NODE_RATES = ("diversity", "column")
 OTHER_RATE = 0.2
 """For a data set or model that the paper has no rate for."""
+SAMPLING = {"batch_size": 1024, "fanout": (10,), "epochs": 50}
+"""The defaults once a node task has --batch-size or --fanout."""
 
 _DEFAULTS = json.loads(resources.files(__package__).joinpath("defaults.json").read_text())
 
@@ -40,12 +44,42 @@ class Settings:
     device: str = "cpu"
     dtype: str = "float32"
     backend: str = "auto"
+    fanout: tuple[int, ...] | None = None  # None trains on the whole graph
+    patience: int | None = None
 
     def __post_init__(self) -> None:
+        if self.fanout is not None:
+            object.__setattr__(self, "fanout", tuple(self.fanout))  # JSON has it as a list
+            if self.task != "node":
+                raise ValueError(f"--fanout applies to --task node, not to --task {self.task}")
+            if len(self.fanout) not in (1, self.depth):
+                raise ValueError(
+                    f"--fanout takes one number, or one for each of this {self.model}'s "
+                    f"{self.depth} hops, but got {len(self.fanout)}"
+                )
         if self.p in PER_NODE_RATES and (self.drop != "message" or self.task == "graph"):
             raise ValueError("per-node rates need --drop message, and a node or link task")
         if self.model == "gat" and not self.aggregate_first and self.hidden % self.heads:
             raise ValueError(f"--hidden {self.hidden} is no multiple of --heads {self.heads}")
+
+    @property
+    def depth(self) -> int:
+        """The hops from a node to the farthest that its output depends on."""
+        return {"appnp": self.layers * self.hops, "dagnn": self.hops}.get(self.model, self.layers)
+
+    @property
+    def fanouts(self) -> tuple[int, ...]:
+        """For each hop, from the batch outwards."""
+        assert self.fanout is not None
+        return self.fanout * (self.depth // len(self.fanout))
+
+
+def available_device(name: str | None) -> torch.device:
+    """With its index, if it has one."""
+    try:
+        return torch.empty(0, device=name or "cpu").device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {name} is not available: {error}") from error
 
 
 def paper_rate(task: str, family: str, model: str, drop: str) -> float | None:
@@ -66,6 +100,8 @@ def settings_for(family: str, **chosen: Any) -> Settings:
     defaults: dict[str, Any] = {"p": paper_rate(task, family, model, drop) or OTHER_RATE}
     for key in (model, family, f"{family} {model}", task):
         defaults |= _DEFAULTS["settings"].get(key, {})
+    if task == "node" and chosen.keys() & {"batch_size", "fanout"}:
+        defaults |= SAMPLING
     if drop == "none":
         chosen["p"] = 0.0
     return Settings(**defaults | chosen)

@@ -1,57 +1,130 @@
 """One CSV, TSV or Parquet file, and errors that name its rows and columns."""
 
+import copy
+import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .reading.delimited import LAYOUT, read_cells
+from .reading.parquet import is_parquet, read_columns
+from .report import listed
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
-_LAYOUT = "The first line must be the header, with no title above it, and --sep sets the separator"
+_UNNAMED = re.compile(r"|Unnamed: \d+")  # the second is the first, once pandas has read it
+
+
+def _tidy(cells: Any) -> Any:
+    """Without surrounding spaces, and without the quotes that a space hid from the parser."""
+    if pc.any(pc.ends_with(cells, '"')).as_py():
+        cells = pc.replace_substring_regex(cells, r'^ +"(.*)"$', r"\1")
+    return pc.utf8_trim_whitespace(cells)
+
+
+def _is_blank(cells: Any) -> Any:
+    return pc.or_(pc.equal(pc.binary_length(cells), 0), pc.utf8_is_space(cells))
+
+
+def _filled_rows(cells: pa.Table) -> np.ndarray | None:
+    """Which rows have anything in them. None if all have."""
+    blank = True
+    for column in cells.columns:
+        blank = pc.and_(blank, _is_blank(column))
+        if not pc.any(blank).as_py():
+            return None
+    return pc.invert(blank).to_numpy()
 
 
 class Table:
-    """Cells of a text file stay text until they are asked for. Rows count as in a spreadsheet."""
+    """Cells of a text file stay text until they are asked for. Rows count as in a spreadsheet.
 
-    def __init__(self, path: Path, sep: str | None, decimal: str, encoding: str) -> None:
-        self.path, self._decimal = path, decimal
-        try:
-            if path.suffix.lower() in (".parquet", ".pq"):
-                frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
-                frame = frame.reset_index(drop=frame.index.name is None)
-                header = list(frame.columns)
-            else:
-                tab = sep == r"\t" or (sep is None and ".tsv" in path.name.lower())
-                frame = pd.read_csv(
-                    path,
-                    sep="\t" if tab else sep or ",",
-                    encoding=encoding,
-                    header=None,
-                    dtype=str,
-                    na_filter=False,
-                    skip_blank_lines=False,
-                    skipinitialspace=True,
-                ).apply(lambda column: column.str.strip())
-                frame = frame[(frame != "").any(axis=1)]
-                header, frame = list(frame.head(1).to_numpy().ravel()), frame[1:]
-        except (UnicodeError, LookupError) as error:
-            raise ValueError(f"{path} is not {encoding} text; set --encoding ({error})") from error
-        except ValueError as error:
-            raise ValueError(f"{path} is not a table: {str(error).strip()}. {_LAYOUT}") from error
-        if frame.empty:
-            raise ValueError(f"{path} has no rows below its header")
-        self.frame = frame.set_axis(header, axis=1).set_axis(frame.index + 1)
-        self.frame = self.frame.loc[
-            :, self.frame.columns != ""
-        ]  # a written index, a trailing comma
-        self.columns = list(self.frame.columns)
-        if repeated := [name for name in self.columns if self.columns.count(name) > 1]:
-            raise ValueError(f"{path} has the column {repeated[0]!r} twice. {_LAYOUT}")
+    Args:
+        path: A file, or a DataFrame, which reads as its Parquet file would.
+        header: Without one, the columns are called "1", "2" and so on.
+        quotes: "text", "enclose", or None: they enclose cells, but must swallow no rows.
+        comment: Lines above the table that start with this are skipped.
+        missing: More words that stand for a missing value.
+        name: What messages call a DataFrame.
+
+    Attributes:
+        unnamed: The columns that had no name, such as a saved index: "unnamed_1" and so on.
+        rows: The number of each row in the file.
+    """
+
+    def __init__(
+        self,
+        path: Path | pd.DataFrame,
+        sep: str | None = None,
+        decimal: str = ".",
+        encoding: str = "utf-8",
+        *,
+        header: bool = True,
+        quotes: str | None = None,
+        comment: str | None = None,
+        missing: Sequence[str] = (),
+        name: str = "the DataFrame",
+    ) -> None:
+        self.path = Path(name) if isinstance(path, pd.DataFrame) else path
+        self.decimal, self._missing = decimal, [*_MISSING, *map(str.lower, missing)]
+        self.is_text = not is_parquet(path)
+        self.has_header_line = self.is_text and header
+        self.rows: pd.Index
+        if self.is_text:
+            columns = self._read_text(*read_cells(self.path, sep, encoding, quotes, comment))
+        else:
+            columns = read_columns(path, str(self.path))
+            self.rows = pd.RangeIndex(1, len(columns[0][1]) + 1 if columns else 1)
+        if self.rows.empty:
+            raise ValueError(f"{self.path} has no rows below its header")
+
+        self._cells: dict[str, Any] = {}
+        self.unnamed: list[str] = []
+        for column, cells in columns:
+            if _UNNAMED.fullmatch(column):
+                self.unnamed.append(column := f"unnamed_{len(self.unnamed) + 1}")
+            self._cells[column] = cells
+        if len(self._cells) < len(columns):
+            repeated = Counter(column for column, _ in columns if column).most_common(1)[0][0]
+            raise ValueError(f"{self.path} has the column {repeated!r} twice. {LAYOUT}")
+        self.columns = list(self._cells)
+
+    def _read_text(self, cells: pa.Table, first_row: int) -> list[tuple[str, Any]]:
+        self.rows = pd.RangeIndex(first_row, first_row + len(cells))
+        if (filled := _filled_rows(cells)) is not None:
+            cells, self.rows = cells.filter(filled), self.rows[filled]
+        names = [str(place + 1) for place in range(cells.num_columns)]
+        if self.has_header_line and len(cells):
+            names = _tidy(pa.array([column[0] for column in cells.columns])).to_pylist()
+            cells, self.rows = cells[1:], self.rows[1:]
+        return [
+            (name, column)
+            for name, column in zip(names, cells.columns, strict=True)
+            # A separator at the end of each line makes a column of nothing.
+            if (name and self.has_header_line) or not pc.all(_is_blank(column)).as_py()
+        ]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, places: np.ndarray) -> "Table":
+        """The rows at these places, and an empty row for -1."""
+        part, index = copy.copy(self), pa.array(places, mask=places < 0)
+        part._cells = {column: cells.take(index) for column, cells in self._cells.items()}
+        part.rows = self.rows[places].where(places >= 0, 0)
+        return part
 
     def require(self, name: str) -> str:
-        if name not in self.columns:
-            raise ValueError(f"{self.path} has no column {name!r}, only {self.columns}. {_LAYOUT}")
+        if name not in self._cells:
+            hint = f". {LAYOUT}" if self.has_header_line else ""
+            raise ValueError(
+                f"{self.path} has no column {name!r}, only {listed(self.columns)}{hint}"
+            )
         return name
 
     def choose(self, name: str | None, usual: Sequence[str], place: int) -> str:
@@ -59,31 +132,71 @@ class Table:
         if name is not None:
             return self.require(name)
         if place >= len(self.columns):
-            raise ValueError(f"{self.path} has only the columns {self.columns}. {_LAYOUT}")
-        named = (column for column in self.columns if str(column).lower() in usual)
-        return next(named, self.columns[place])
+            raise ValueError(f"{self.path} has only the columns {listed(self.columns)}. {LAYOUT}")
+        return next((c for c in self.columns if c.lower() in usual), self.columns[place])
 
-    def refuse(self, column: str, wrong: "pd.Series[bool]", why: str) -> NoReturn:
-        row, more = wrong.index[wrong][0], int(wrong.sum()) - 1
-        raise ValueError(
-            f"{self.path}, row {row}, column {column!r}: {self.text(column)[row]!r} {why}"
-            + (f" ({more:,} more rows have this fault)" if more else "")
-        )
+    def refuse(self, column: str, wrong: Any, why: str) -> NoReturn:
+        """Raises for the first of the rows where `wrong` is true."""
+        places = np.flatnonzero(wrong)
+        row, value = next(iter(self.take(places[:1]).text(column).items()))
+        more = f" ({len(places) - 1:,} more rows have this fault)" if len(places) > 1 else ""
+        raise ValueError(f"{self.path}, row {row}, column {column!r}: {value!r} {why}{more}")
+
+    def _as_text(self, column: str, cells: Any) -> Any:
+        if pa.types.is_boolean(cells.type):
+            cells = pc.if_else(cells, "True", "False")
+        try:
+            text = cells.cast(pa.string()).fill_null("")
+        except pa.ArrowException as error:
+            raise ValueError(
+                f"{self.path}: the column {column!r} holds {cells.type}, not numbers or text; "
+                "list it after --ignore"
+            ) from error
+        return _tidy(text) if self.is_text else text
+
+    def strings(self, column: str) -> pa.ChunkedArray:
+        return self._as_text(column, self._cells[self.require(column)])
 
     def text(self, column: str) -> "pd.Series[str]":
-        return self.frame[self.require(column)].astype("string").fillna("")
+        return pd.Series(pd.arrays.ArrowStringArray(self.strings(column)), self.rows)
+
+    def factorised(self, *columns: str) -> tuple[np.ndarray, pa.Array]:
+        """int32 codes of shape [columns, rows], and the text of each code.
+
+        Each text is converted and tidied once, not once a row. So two codes may share a text.
+        """
+        parts = [self._cells[self.require(column)] for column in columns]
+        kind = parts[0].type
+        if any(part.type != kind for part in parts) or not (
+            pa.types.is_string(kind) or pa.types.is_integer(kind)
+        ):
+            parts = [self.strings(column) for column in columns]
+        cells = pa.chunked_array([chunk for part in parts for chunk in part.chunks])
+        chunks = cells.dictionary_encode(null_encoding="encode").chunks
+        codes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+        return codes.reshape(len(columns), -1), self._as_text(columns[0], chunks[-1].dictionary)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        return pa.table(self._cells).to_pandas().set_axis(self.rows)
 
     def is_missing(self, column: str) -> "pd.Series[bool]":
-        return self.text(column).str.lower().isin(_MISSING)
+        return self.text(column).str.lower().isin(self._missing)
+
+    def has_number_type(self, column: str) -> bool:
+        kind = self._cells[self.require(column)].type
+        return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
     def numbers(self, column: str, remedy: str = "") -> np.ndarray:
         """As float64, with NaN for missing values."""
-        values, missing = self.frame[self.require(column)], self.is_missing(column)
-        if not pd.api.types.is_numeric_dtype(values):
-            values = self.text(column)
-            if self._decimal == ",":  # swapped, so that a thousands point is refused
-                values = values.str.translate(str.maketrans(",.", ".,"))
-        numbers = pd.to_numeric(values, errors="coerce").to_numpy("float64", na_value=np.nan)
+        missing = self.is_missing(column).to_numpy()
+        if self.has_number_type(column):
+            numbers = self._cells[column].cast(pa.float64(), safe=False).to_numpy()
+        else:
+            text = self.text(column)
+            if self.decimal == ",":  # swapped, so that a thousands point is refused
+                text = text.str.translate(str.maketrans(",.", ".,"))
+            numbers = pd.to_numeric(text, errors="coerce").to_numpy("float64", na_value=np.nan)
         if (wrong := ~missing & ~np.isfinite(numbers)).any():
             self.refuse(column, wrong, f"is not a finite number{remedy}")
-        return numbers
+        return np.where(missing, np.nan, numbers)

@@ -1,0 +1,68 @@
+"""Sorting and merging edges, in little more memory than they take.
+
+An edge is packed into one int64, so that NumPy sorts it in place, with vector instructions.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+BLOCK = 1 << 22
+"""So many edges are worked on at once, which bounds the temporaries."""
+
+
+def pack(major: np.ndarray, minor: np.ndarray, out: np.ndarray) -> None:
+    np.left_shift(major, 32, out=out, dtype=np.int64)
+    out |= minor
+
+
+def sort(keys: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
+    """May reorder `keys` in place."""
+    if weight is None:
+        keys.sort()
+        return keys, None
+    order = keys.argsort(kind="stable")
+    return keys[order], weight[order]
+
+
+def distinct_edges(
+    ends: np.ndarray, weight: np.ndarray | None, directed: bool, dtype: Any = np.int64
+) -> tuple[Tensor, Tensor | None]:
+    """Each pair once, sorted by source, with the sum of its weights. Undirected: both ways.
+
+    Example:
+        >>> distinct_edges(np.array([[0, 1, 1], [1, 0, 1]]), np.array([1.0, 2.0, 5.0]), False)
+        (tensor([[0, 1, 1],
+                [1, 0, 1]]), tensor([3., 3., 5.]))
+    """
+    count = ends.shape[1]
+    keys = np.empty(count if directed else 2 * count, np.int64)
+    pack(ends[0], ends[1], keys[:count])
+    if not directed:
+        pack(ends[1], ends[0], keys[count:])
+        if weight is not None:  # a self-loop is its own reverse
+            weight = np.concatenate([weight, weight * (ends[0] != ends[1])])
+    keys, weight = sort(keys, weight)
+    first = np.ones(len(keys), bool)
+    np.not_equal(keys[1:], keys[:-1], out=first[1:])
+    edge_index, done = np.empty((2, np.count_nonzero(first)), dtype), 0
+    for start in range(0, len(keys), BLOCK):
+        block = keys[start : start + BLOCK][first[start : start + BLOCK]]
+        edge_index[0, done : done + len(block)] = block >> 32
+        edge_index[1, done : done + len(block)] = block & (2**32 - 1)
+        done += len(block)
+    if weight is None:
+        return torch.from_numpy(edge_index), None
+    summed = np.add.reduceat(weight, np.flatnonzero(first))
+    return torch.from_numpy(edge_index), torch.from_numpy(summed).float()
+
+
+def edges_as_read(
+    ends: np.ndarray, weight: np.ndarray | None, directed: bool, dtype: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The edges of a file. Only directed ones without weights keep their order and repeats."""
+    if directed and weight is None:
+        return torch.from_numpy(np.ascontiguousarray(ends, dtype)), None
+    return distinct_edges(ends, weight, directed, dtype)

@@ -1,0 +1,1 @@
+"""Training on sampled neighbourhoods, and inference layer by layer."""

@@ -1,0 +1,123 @@
+"""Exact outputs for all nodes, hop by hop and a range of nodes at a time.
+
+The host holds what one hop sends and what the next will send, and the device holds one range.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ... import Graph, drop_attention, drop_message
+from .. import ranks, stopping
+from ..data import Features, feature_rows
+from ..models import Network
+from . import walk
+from .adjacency import Adjacency
+
+RANGE_EDGES = 1 << 21
+RANGE_ELEMENTS = 1 << 23
+
+
+class _Lazy:
+    """Rows that are computed when a range of them is asked for, until they are stored."""
+
+    def __init__(self, compute: Callable[[slice], Tensor], is_input: bool = False) -> None:
+        self.compute, self.is_input = compute, is_input
+        self.stored: Tensor | None = None
+
+
+class _ByRanges:
+    masks = False
+
+    def __init__(self, adjacency: Adjacency, width: int, backend: str, bar: tqdm) -> None:
+        self.adjacency, self.backend, self.bar = adjacency, backend, bar
+        ptr = adjacency.ptr.cpu()
+        by_edges = torch.searchsorted(ptr, torch.arange(0, int(ptr[-1]), RANGE_EDGES)).tolist()
+        by_rows = range(0, adjacency.nodes, max(RANGE_ELEMENTS // width, 1))
+        bounds = sorted({*by_edges, *by_rows, adjacency.nodes})
+        self.ranges = [slice(*pair) for pair in itertools.pairwise(bounds)]
+
+    def store(self, x: _Lazy) -> Tensor:
+        """All rows, on the host. The ranks take turns at the ranges."""
+        if x.stored is not None:
+            return x.stored
+        stored: Any = None
+        for first in range(0, len(self.ranges), ranks.count()):
+            stopping.poll()
+            turn = self.ranges[first : first + ranks.count()]
+            own = x.compute(turn[ranks.rank()]).cpu() if ranks.rank() < len(turn) else None
+            for rows, part in zip(turn, ranks.gathered(own), strict=False):
+                if stored is None:
+                    stored = part.new_empty(self.adjacency.nodes, *part.shape[1:])
+                stored[rows] = part
+            self.bar.update(turn[-1].stop - turn[0].start)
+        # The old function held the hop before, which is now freed.
+        device = self.adjacency.device
+        x.stored, x.compute = stored, lambda rows: stored[rows].to(device)
+        return stored
+
+    def each(self, step: Callable[..., Tensor], *rows: _Lazy) -> _Lazy:
+        return _Lazy(lambda part: step(*(x.compute(part) for x in rows)))
+
+    def kept(self, x: _Lazy) -> _Lazy:
+        if not x.is_input:
+            self.store(x)
+        return x
+
+    def _hop(self, aggregate: Callable[..., Tensor], *sent: _Lazy) -> _Lazy:
+        adjacency, stored = self.adjacency, [self.store(x) for x in sent]
+
+        def compute(rows: slice) -> Tensor:
+            if _reads_host_memory(adjacency.device):
+                return aggregate(rows, adjacency.rows(rows), *stored)
+            targets = torch.arange(rows.start, rows.stop, device=adjacency.device)
+            graph, sources = adjacency.sample(targets, -1)
+            needed = sources.cpu()
+            return aggregate(rows, graph, *(x[needed].to(adjacency.device) for x in stored))
+
+        return _Lazy(compute)
+
+    def send(self, x: _Lazy) -> _Lazy:
+        return self._hop(lambda _, graph, x: drop_message(x, graph, p=0.0, backend=self.backend), x)
+
+    def attend(self, x: _Lazy, source_score: _Lazy, target_score: _Lazy, slope: float) -> _Lazy:
+        def aggregate(rows: slice, graph: Graph, x: Tensor, score: Tensor) -> Tensor:
+            x, scores = x.expand(-1, score.shape[1], -1), (score, target_score.compute(rows))
+            return drop_attention(
+                x, graph, *scores, p=0.0, negative_slope=slope, backend=self.backend
+            )
+
+        return self._hop(aggregate, x, source_score)
+
+
+def _reads_host_memory(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+@torch.no_grad()
+def infer(
+    network: Network, x: Features, adjacency: Adjacency, dtype: torch.dtype, hidden: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """The outputs in eval mode, and with `hidden` the last hidden state. Both are on the host."""
+    inputs = _Lazy(lambda rows: feature_rows(x, rows, adjacency.device, dtype), is_input=True)
+    if isinstance(x, Tensor) and x.dtype == dtype:
+        inputs.stored = x
+    weights = [p for name, p in network.layers.named_parameters() if name.endswith("weight")]
+    width = max(size for weight in weights for size in weight.shape)
+    with tqdm(
+        desc="layer by layer",
+        unit=" rows",
+        unit_scale=True,
+        leave=False,
+        delay=2,
+        mininterval=0.5,
+        disable=not ranks.is_first(),
+    ) as bar:
+        by_ranges = _ByRanges(adjacency, width, network.backend, bar)
+        out, last = walk.forward(by_ranges, network.eval(), inputs)
+        states = by_ranges.store(last) if hidden else None
+        return by_ranges.store(out), states
