@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import shutil
+import socket
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -157,3 +158,14 @@ def test_offline_it_says_which_files_go_where(tmp_path, capsys, name):
     error = capsys.readouterr().err
     assert all(part in error for part in (str(tmp_path), " lacks ", "offline", "Get them from"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_silent_server_is_given_up_on(tmp_path, monkeypatch):
+    monkeypatch.undo()  # the stand-ins for being offline; this server is the test's own
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(datasets, "_CONNECT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        monkeypatch.setattr(datasets.datasets.Planetoid, "url", url)
+        with pytest.raises(FileNotFoundError, match="timed out"):
+            datasets.load_dataset("cora", tmp_path)

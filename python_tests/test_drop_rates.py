@@ -15,9 +15,11 @@ from dropmessage_kernels.train import commands, sparse
 from dropmessage_kernels.train.data import Molecules, NodeData, Split
 from dropmessage_kernels.train.generated import communities
 from dropmessage_kernels.train.models import Network
+from dropmessage_kernels.train.sampled.task import OnBlocks, SampledTask
 from dropmessage_kernels.train.settings import METHODS, MODELS
 
 P, WIDTH, NODES = 0.15, 2, 20_000
+SHAPE = f"--epochs 2 --layers 2 --hops 2 --hidden {WIDTH} --heads 1 --p {P}"
 # With two layers and two hops: the layers, those of them that use the graph, and the hops.
 SITES = {
     "gcn": (2, 2, 2),
@@ -38,6 +40,12 @@ def data_for(task):
     return Molecules("pairs", "cora", atoms, bonds, 2 * ptr, ptr, y, split, "roc_auc")
 
 
+def with_positive_weights(network):
+    for name, parameter in network.named_parameters():
+        parameter.requires_grad_(False).fill_(0 if "bias" in name else 0.5)
+    return network
+
+
 @pytest.fixture
 def trained(monkeypatch, tmp_path):
     """The network as it is in the second epoch's step, when it has been in eval mode once."""
@@ -53,12 +61,9 @@ def trained(monkeypatch, tmp_path):
         with monkeypatch.context() as patch:
             patch.setattr(commands, "load_dataset", lambda *_: data_for(task))
             patch.setattr(Network, "forward", spy)
-            shape = f"--epochs 2 --layers 2 --hops 2 --hidden {WIDTH} --heads 1 --p {P}"
-            words = f"train --dataset cora {shape} {TASKS[task]} {options}".split()
+            words = f"train --dataset cora {SHAPE} {TASKS[task]} {options}".split()
             assert main([*words, "--out", str(tmp_path)]) == 0
-        for name, parameter in seen[-1].named_parameters():
-            parameter.requires_grad_(False).fill_(0 if "bias" in name else 0.5)
-        return seen[-1]
+        return with_positive_weights(seen[-1])
 
     return train
 
@@ -67,7 +72,7 @@ def whole_graph(network, x, edge_index):
     return network(x, dm.Graph(edge_index, len(x)))
 
 
-def check_rate(network, model, drop, apply=whole_graph):
+def check_rate(network, model, drop, apply=whole_graph, in_blocks=False):
     layers, graph_layers, hops = SITES[model]
     if drop == "edge":  # each node of the first half has one edge, from a larger node
         x = torch.cat([torch.ones(NODES, WIDTH), torch.full((NODES, WIDTH), 3.0)])
@@ -77,7 +82,7 @@ def check_rate(network, model, drop, apply=whole_graph):
     out = apply(network, x, edge_index)[:NODES].sum(dim=1)
     intact = (out > out.max() * (1 - 1e-5)).double().mean()
     draws = {"dropout": WIDTH * layers, "node": layers, "message": WIDTH * hops}
-    draws |= {"none": 0, "edge": graph_layers}
+    draws |= {"none": 0, "edge": hops if in_blocks else graph_layers}
     assert float(intact) == pytest.approx((1 - P) ** draws[drop], abs=0.015)
     if drop != "edge" and model != "dagnn":  # what is kept is scaled up; DAGNN is not linear
         expected = apply(network.eval(), x, edge_index).sum(dim=1).mean()
@@ -105,3 +110,26 @@ def test_on_sparse_features(trained, monkeypatch, model, drop, order):
 
     monkeypatch.setattr(sparse, "MAX_DENSITY", 1)
     check_rate(trained("node", f"--model {model} --drop {drop} {order}"), model, drop, apply)
+
+
+@pytest.mark.parametrize("drop", METHODS)
+@pytest.mark.parametrize("model", MODELS)
+def test_in_sampled_training(monkeypatch, tmp_path, model, drop):
+    seen, loss = [], SampledTask._loss
+
+    def spy(task, network, batch):
+        seen.append((task.settings, copy.deepcopy(network)))
+        return loss(task, network, batch)
+
+    def apply(network, x, edge_index):
+        task = SampledTask(NodeData("", "", edge_index, x, torch.arange(len(x)) % 2), settings, 0)
+        blocks = task.sample(torch.arange(NODES))
+        network = network if network.training else OnBlocks(network.network, 0.0)
+        return network(x[blocks[0].sources], lambda: blocks)
+
+    monkeypatch.setattr(commands, "load_dataset", lambda *_: data_for("node"))
+    monkeypatch.setattr(SampledTask, "_loss", spy)
+    words = f"train --dataset cora {SHAPE} --model {model} --drop {drop} --fanout 3"
+    assert main([*words.split(), "--out", str(tmp_path)]) == 0
+    settings, network = seen[-1]
+    check_rate(with_positive_weights(network), model, drop, apply, in_blocks=True)

@@ -2,6 +2,7 @@
 
 import zlib
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +25,25 @@ _NOT_SAVED = ("out", "resume", "given")
 _MAY_CHANGE = (*_PATHS, "checkpoint_every")
 
 
+def _content(value: Any) -> Iterator[Any]:
+    if isinstance(value, (Tensor, np.ndarray)):
+        yield np.ascontiguousarray(value)
+    elif isinstance(value, SparseRows):
+        yield from (value.matrix.indptr, value.matrix.indices, value.matrix.data)
+    elif isinstance(value, list) and value and isinstance(value[0], str):
+        yield "\0".join(value).encode()
+    elif isinstance(value, (list, tuple)):
+        for part in value:
+            yield from _content(part)
+
+
 def fingerprint(data: NodeData | Molecules) -> int:
-    """A checksum of the data as it was understood."""
-
-    def add(value: Any, checksum: int) -> int:
-        if isinstance(value, SparseRows):
-            value = (value.matrix.indptr, value.matrix.indices, value.matrix.data)
-        if isinstance(value, (Tensor, np.ndarray)):
-            return zlib.crc32(np.ascontiguousarray(value).data, checksum)
-        if isinstance(value, (list, tuple)) and value and not isinstance(value[0], str):
-            for part in value:
-                checksum = add(part, checksum)
-            return checksum
-        return zlib.crc32(repr(value).encode(), checksum) if isinstance(value, list) else checksum
-
-    return add([value for name, value in vars(data).items() if name != "name"], 0)
+    """A checksum of the data as it was understood: its arrays, ids and classes."""
+    checksum = 0
+    for value in vars(data).values():
+        for buffer in _content(value):
+            checksum = zlib.crc32(buffer, checksum)
+    return checksum
 
 
 def _plain(options: Namespace) -> dict[str, Any]:

@@ -1,0 +1,82 @@
+"""The time to read edges with text ids, against pyarrow's own read and dictionary encoding.
+
+python -m bench.read_tables
+"""
+
+import argparse
+import contextlib
+import functools
+import io
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+from pyarrow import csv
+from tabulate import tabulate
+
+from dropmessage_kernels.train.generated import power_law_edges
+from dropmessage_kernels.train.measure import seconds
+from dropmessage_kernels.train.options import add_train, count
+from dropmessage_kernels.train.own_graph import load_own_graph
+
+EDGES_A_NODE = 10
+
+
+def write_tables(folder: Path, edges: int, suffix: str, features: int = 2) -> list[str]:
+    """A generated graph whose ids are like "acct-3f0a9c41d2". Gives the options that name it."""
+    rng, nodes = np.random.default_rng(0), edges // EDGES_A_NODE
+    ids = pa.array([f"acct-{number:010x}" for number in rng.choice(2**40, nodes, replace=False)])
+    source, target = (ids.take(end) for end in power_law_edges(nodes, edges).numpy())
+    numbers = {f"x{place}": rng.normal(size=nodes).round(3) for place in range(features)}
+    tables = {
+        "nodes": pa.table({"id": ids, **numbers, "y": rng.integers(2, size=nodes)}),
+        "edges": pa.table({"source": source, "target": target}),
+    }
+    for name, table in tables.items():
+        if suffix == "csv":
+            plain = csv.WriteOptions(quoting_style="none", quoting_header="none")
+            csv.write_csv(table, folder / f"{name}.csv", plain)
+        else:
+            pq.write_table(table, folder / f"{name}.parquet")
+    return ["--label=y", *(f"--{name}={folder / name}.{suffix}" for name in tables)]
+
+
+def with_pyarrow(path: Path) -> None:
+    """The edge file alone, with one dictionary for both ends."""
+    table = csv.read_csv(path) if path.suffix == ".csv" else pq.read_table(path)
+    pc.dictionary_encode(pa.chunked_array(table["source"].chunks + table["target"].chunks))
+
+
+def with_ours(words: list[str]) -> None:
+    """Both files, up to checked, encoded features and distinct, undirected edges."""
+    add_train(parser := argparse.ArgumentParser())
+    with contextlib.redirect_stderr(io.StringIO()):
+        load_own_graph(parser.parse_args(words))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--edges", nargs="+", type=count, default=[1_000_000, 10_000_000])
+    parser.add_argument("--formats", nargs="+", choices=("csv", "parquet"), default=["csv"])
+    parser.add_argument("--rounds", type=count, default=3)
+    options, rows, cpu = parser.parse_args(), [], torch.device("cpu")
+    for suffix in options.formats:
+        for edges in options.edges:
+            with tempfile.TemporaryDirectory() as scratch:
+                words = write_tables(Path(scratch), edges, suffix)
+                readers = (
+                    functools.partial(with_ours, words),
+                    functools.partial(with_pyarrow, Path(scratch, f"edges.{suffix}")),
+                )
+                times = [[seconds(read, cpu) for read in readers] for _ in range(options.rounds)]
+            ours, theirs = np.median(times, axis=0)
+            rows.append([suffix, f"{edges:,}", ours, theirs, ours / theirs])
+    print(tabulate(rows, ["format", "edges", "ours, s", "pyarrow, s", "ratio"], "github", ".2f"))
+
+
+if __name__ == "__main__":
+    main()
