@@ -13,9 +13,12 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
+from torch_geometric.utils import to_undirected
 
+from dropmessage_kernels.train import edges
 from dropmessage_kernels.train.options import add_train
 from dropmessage_kernels.train.own_graph import load_own_graph
+from dropmessage_kernels.train.reading import codes
 
 from .test_own_graph import assert_same
 
@@ -162,8 +165,8 @@ def test_numbers_in_two_spellings_are_one_class_unless_asked(capsys):
 
 def test_what_was_understood_is_printed(capsys):
     nodes = NODES.assign(kind=[*"uvuvu", ""], note="\x1b[2J").rename(columns={"note": "a\nb"})
-    edges = text(EDGES.assign(w=1, day=30)) + "9,1,1,1\n"
-    load("--ignore a\nb --weight-column w --skip-unknown", nodes=nodes, edges=edges)
+    rows = text(EDGES.assign(w=1, day=30)) + "9,1,1,1\n"
+    load("--ignore a\nb --weight-column w --skip-unknown", nodes=nodes, edges=rows)
     assert capsys.readouterr().err.splitlines() == [
         "edges.csv: skipped 1 of 6 rows with unknown ids, such as '9' in row 7",
         "ids       'id' in nodes.csv",
@@ -201,3 +204,23 @@ def test_edges_and_labels_alone_train_on_degrees_and_say_so():
     degrees = np.log1p([(EDGES["target"] == int(node)).sum() for node in data.ids])
     assert sorted(data.ids) == [*"0123457"]
     assert data.x[:, 0].tolist() == pytest.approx((degrees - degrees.mean()) / degrees.std())
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
+def test_ids_keep_their_codes_across_pieces_and_buckets(monkeypatch, kind):
+    monkeypatch.setattr(codes, "_CELLS_AT_ONCE", 70)
+    names = ["", None, "zoë", *(f"n{number}" for number in range(200))]
+    cells = pa.array(np.random.default_rng(0).choice(names, 1000), kind)
+    cells = pa.chunked_array([cells[3:400], cells[:0], pa.array([""], kind), cells[400:]])
+    places, values = codes.codes_and_values(cells)
+    assert values.take(places).to_pylist() == cells.to_pylist()
+    assert len(values) == len(cells.unique())
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_edges_are_merged_as_pyg_does(monkeypatch, set_threads, threads):
+    monkeypatch.setattr(edges, "BLOCK", 100)
+    monkeypatch.setattr(edges, "_KEYS_A_THREAD", 100)
+    set_threads(threads)
+    ends = torch.randint(30, (2, 600))
+    assert torch.equal(edges.distinct_edges(ends.numpy(), None, False)[0], to_undirected(ends))

@@ -3,6 +3,8 @@
 An edge is packed into one int64, so that NumPy sorts it in place, with vector instructions.
 """
 
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from torch import Tensor
 
 BLOCK = 1 << 22
 """So many edges are worked on at once, which bounds the temporaries."""
+_KEYS_A_THREAD = 1 << 20
+_MOST_THREADS = 4  # each one more costs a pass over the keys
 
 
 def pack(major: np.ndarray, minor: np.ndarray, out: np.ndarray) -> None:
@@ -21,7 +25,12 @@ def pack(major: np.ndarray, minor: np.ndarray, out: np.ndarray) -> None:
 def sort(keys: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
     """May reorder `keys` in place."""
     if weight is None:
-        keys.sort()
+        threads = min(torch.get_num_threads(), _MOST_THREADS, len(keys) // _KEYS_A_THREAD + 1)
+        cuts = [len(keys) * part // threads for part in range(1, threads)]
+        for start, cut in itertools.pairwise([0, *cuts]):  # one at a time, NumPy vectorises it
+            keys[start:].partition(cut - start)
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(np.ndarray.sort, np.split(keys, cuts)))
         return keys, None
     order = keys.argsort(kind="stable")
     return keys[order], weight[order]

@@ -17,7 +17,7 @@ METRICS = ("accuracy", "f1", "roc_auc", "average_precision")
 PER_NODE_RATES = ("diversity", "column")
 OTHER_RATE = 0.2
 """For a data set or model that the paper has no rate for."""
-SAMPLING = {"batch_size": 1024, "fanout": (10,), "epochs": 50}
+SAMPLING = {"batch_size": 1024, "fanout": (25,), "epochs": 50}
 """The defaults once a node task has --batch-size or --fanout."""
 
 _DEFAULTS = json.loads(resources.files(__package__).joinpath("defaults.json").read_text())

@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .reading.codes import codes_and_values
 from .reading.delimited import LAYOUT, read_cells
 from .reading.parquet import is_parquet, read_columns
 from .report import listed
@@ -119,6 +120,16 @@ class Table:
         part.rows = self.rows[places].where(places >= 0, 0)
         return part
 
+    def runs(self, starts: Sequence[int], length: int) -> "Table":
+        """So many rows from each of these places on, without a copy."""
+        part, spans = copy.copy(self), [slice(start, start + length) for start in starts]
+        part._cells = {
+            column: pa.chunked_array([c for span in spans for c in cells[span].chunks], cells.type)
+            for column, cells in self._cells.items()
+        }
+        part.rows = self.rows[:0].append([self.rows[span] for span in spans])
+        return part
+
     def require(self, name: str) -> str:
         if name not in self._cells:
             hint = f". {LAYOUT}" if self.has_header_line else ""
@@ -167,14 +178,12 @@ class Table:
         """
         parts = [self._cells[self.require(column)] for column in columns]
         kind = parts[0].type
-        if any(part.type != kind for part in parts) or not (
-            pa.types.is_string(kind) or pa.types.is_integer(kind)
-        ):
+        is_plain = kind in (pa.string(), pa.large_string()) or pa.types.is_integer(kind)
+        if not is_plain or any(part.type != kind for part in parts):
             parts = [self.strings(column) for column in columns]
         cells = pa.chunked_array([chunk for part in parts for chunk in part.chunks])
-        chunks = cells.dictionary_encode(null_encoding="encode").chunks
-        codes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
-        return codes.reshape(len(columns), -1), self._as_text(columns[0], chunks[-1].dictionary)
+        codes, values = codes_and_values(cells)
+        return codes.reshape(len(columns), -1), self._as_text(columns[0], values)
 
     @property
     def frame(self) -> pd.DataFrame:

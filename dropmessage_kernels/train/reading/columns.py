@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -31,7 +30,9 @@ def _called(columns: Sequence[str], usual: Sequence[str]) -> list[str]:
 
 
 def _sample(table: Table) -> Table:
-    return table.take(np.linspace(0, len(table) - 1, min(len(table), _SAMPLED_ROWS), dtype=int))
+    """Runs of rows from all over the table. pyarrow's `take` would first copy each column."""
+    step = max(len(table) // 10, _SAMPLED_ROWS // 10)
+    return table.runs(range(0, len(table), step), _SAMPLED_ROWS // 10)
 
 
 def _cells(table: Table, column: str) -> Any:
@@ -56,7 +57,7 @@ def _refuse(table: Table, what: str, candidates: Sequence[str], options: str) ->
 
 def _end_candidates(edges: Table, layout: Layout) -> list[str]:
     def counts_rows(column: str) -> bool:
-        first = _cells(edges.take(np.arange(min(len(edges), _SAMPLED_ROWS))), column).to_pylist()
+        first = _cells(edges.runs([0], _SAMPLED_ROWS), column).to_pylist()
         numbers = [int(cell) for cell in first if cell.isdecimal()]
         return len(numbers) == len(first) == len(set(numbers))
 

@@ -101,7 +101,7 @@ class Joined:
         self.layout = replace(self.layout, source=source, target=target)
         codes, texts = edges.factorised(source, target)
         if self.ids is None:
-            ids = pc.unique(pa.concat_arrays([texts] if labelled is None else [labelled, texts]))
+            ids = pc.unique(pa.concat_arrays([texts.sort()] if labelled is None else [labelled, texts.sort()]))
             self.ids, self._lister = ids.filter(pc.not_equal(ids, "")), ""
         ends, known = self._numbered(edges, codes, texts)
         if (column := self.layout.weight_column) is None:
