@@ -54,7 +54,7 @@ def measure(path: Path, out: Path, words: list[str]) -> None:
         if cli.main(["train", f"--dataset={path}", f"--out={out}", "--epochs=1", *words]):
             raise SystemExit(1)
     epoch = json.loads((out / "results.json").read_text())["runs"][0]["seconds_per_epoch"]
-    inference = totals["all seconds"] / totals["all"]
+    inference = totals["all seconds"]  # the test score takes validation's outputs
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(f"epoch      {epoch:.1f} s, {totals['step']} steps, {totals['edges']:,} sampled edges")
     print(f"           {totals['edges'] / epoch / 1e6:.2f} million sampled edges a second")

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch_geometric import seed_everything
-from tqdm import tqdm
 
 from . import ranks, stopping
 from .models import build_model
+from .report import progress_bar
 from .settings import Settings, available_device
 from .tasks import Task, build_task
 
@@ -49,11 +49,6 @@ def _peak_megabytes(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e6
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-
-
-def _bar(name: str, total: int, done: int, unit: str, shown: bool = True) -> tqdm:
-    hidden = not (shown and ranks.is_first())
-    return tqdm(None, name, total, False, mininterval=0.5, disable=hidden, unit=unit, initial=done)
 
 
 @dataclass
@@ -137,7 +132,7 @@ class _Training:
         name, start = f"epoch {len(progress.losses) + 1}", time.perf_counter()
         with (
             contextlib.closing(loss for loss in self.task.losses(self.model.train())) as steps,
-            _bar(name, total, len(self.step_losses), "step", shown=total > 1) as bar,
+            progress_bar(name, total, total > 1, initial=len(self.step_losses), unit="step") as bar,
         ):
             while self._step(steps):
                 bar.update()
@@ -159,7 +154,7 @@ class _Training:
 
     def train(self, name: str) -> None:
         progress = self.progress
-        with _bar(name, self.settings.epochs, progress.validated, "epoch") as bar:
+        with progress_bar(name, self.settings.epochs, initial=progress.validated) as bar:
             while not self._is_finished():
                 self._pause()
                 if len(progress.losses) == progress.validated:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from . import ranks
 
@@ -21,6 +22,13 @@ def note(text: str) -> None:
     """What was understood or done on the way, on standard error."""
     if ranks.is_first():
         print(printable(text), file=sys.stderr, flush=True)
+
+
+def progress_bar(name: str, total: int, shown: bool = True, **options: Any) -> Any:
+    from tqdm import tqdm  # not before it is needed, since `dropmessage info` runs without it
+
+    hidden = not (shown and ranks.is_first())
+    return tqdm(desc=name, total=total, leave=False, mininterval=0.5, disable=hidden, **options)
 
 
 def listed(names: Iterable[str], most: int = 20) -> str:

@@ -68,15 +68,16 @@ class Adjacency:
         self.ptr, self.source = (torch.from_numpy(part).to(device) for part in (ptr, source))
         self.weight = None if weights is None else torch.from_numpy(weights).to(device, dtype)
         self.degree = torch.from_numpy(degree).to(device, dtype)
-        self._first_slot = torch.full((nodes,), _NOT_SEEN, device=device)
+        self._first_slot = torch.from_numpy(np.full(nodes, _NOT_SEEN)).to(device)
+        self._scales: dict[float, Tensor] = {}
 
-    def _scale(self, nodes: Tensor | slice, edge_dropout: float = 0.0) -> Tensor:
-        """One over the root of the degree, as that is expected to be after DropEdge."""
-        degree = self.degree[nodes]
-        if edge_dropout:
-            loop = 1 if self.weight is None else self.weight[self.ptr[nodes]]
-            degree = loop + (degree - loop) * (1 - edge_dropout)
-        return degree.rsqrt().nan_to_num(posinf=0)
+    def _scale(self, edge_dropout: float) -> Tensor:
+        """One over the root of each degree, as that is expected to be after DropEdge."""
+        if edge_dropout not in self._scales:
+            loop = 1 if self.weight is None else self.weight[self.ptr[:-1]]
+            degree = self.degree - edge_dropout * (self.degree - loop)
+            self._scales[edge_dropout] = degree.rsqrt().nan_to_num(posinf=0)
+        return self._scales[edge_dropout]
 
     def _renumbered(self, targets: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct nodes, targets first, and each source's place among them. Needs no sort."""
@@ -114,7 +115,7 @@ class Adjacency:
             keep = (torch.rand(len(row), device=self.device) >= edge_dropout) | (stratum < 0)
             position, row, ptr = position[keep], row[keep], _ptr(keep.long())[ptr]
         sources, index = self._renumbered(targets, self.source.index_select(0, position))
-        scale = self._scale(sources, edge_dropout)
+        scale = self._scale(edge_dropout).index_select(0, sources)
         own = scale[: len(targets)]
         weight = (own * edges / taken).index_select(0, row) * scale.index_select(0, index)
         weight[ptr[:-1]] = own * own
@@ -127,8 +128,8 @@ class Adjacency:
         """All edges into a range of nodes. The sources keep their numbers."""
         ptr = self.ptr[targets.start : targets.stop + 1]
         slots = slice(int(ptr[0]), int(ptr[-1]))
-        source = self.source[slots]
-        weight = self._scale(targets).repeat_interleave(ptr.diff()) * self._scale(source)
+        source, scale = self.source[slots], self._scale(0.0)
+        weight = scale[targets].repeat_interleave(ptr.diff()) * scale.index_select(0, source)
         if self.weight is not None:
             weight *= self.weight[slots]
         return Graph.from_csr(ptr - ptr[0], source, (self.nodes, len(ptr) - 1), edge_weight=weight)

@@ -7,19 +7,21 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ... import Graph, drop_attention, drop_message
 from .. import ranks, stopping
 from ..data import Features, feature_rows
 from ..models import Network
+from ..report import progress_bar
 from . import walk
 from .adjacency import Adjacency
 
 RANGE_EDGES = 1 << 21
 RANGE_ELEMENTS = 1 << 23
+_CACHE_LINE = 64
 
 
 class _Lazy:
@@ -30,11 +32,19 @@ class _Lazy:
         self.stored: Tensor | None = None
 
 
+def _rows_like(part: Tensor, count: int) -> Tensor:
+    """From NumPy, which asks for huge pages. Without them each gathered row misses the TLB."""
+    size = count * part[0].nbytes
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+    return torch.from_numpy(aligned).view(part.dtype).view(count, *part.shape[1:])
+
+
 class _ByRanges:
     masks = False
 
-    def __init__(self, adjacency: Adjacency, width: int, backend: str, bar: tqdm) -> None:
-        self.adjacency, self.backend, self.bar = adjacency, backend, bar
+    def __init__(self, adjacency: Adjacency, width: int, backend: str) -> None:
+        self.adjacency, self.backend, self.passes = adjacency, backend, 0
         ptr = adjacency.ptr.cpu()
         by_edges = torch.searchsorted(ptr, torch.arange(0, int(ptr[-1]), RANGE_EDGES)).tolist()
         by_rows = range(0, adjacency.nodes, max(RANGE_ELEMENTS // width, 1))
@@ -46,15 +56,16 @@ class _ByRanges:
         if x.stored is not None:
             return x.stored
         stored: Any = None
-        for first in range(0, len(self.ranges), ranks.count()):
-            stopping.poll()
-            turn = self.ranges[first : first + ranks.count()]
-            own = x.compute(turn[ranks.rank()]).cpu() if ranks.rank() < len(turn) else None
-            for rows, part in zip(turn, ranks.gathered(own), strict=False):
-                if stored is None:
-                    stored = part.new_empty(self.adjacency.nodes, *part.shape[1:])
-                stored[rows] = part
-            self.bar.update(turn[-1].stop - turn[0].start)
+        self.passes += 1
+        with progress_bar(f"all nodes, pass {self.passes}", len(self.ranges), delay=1) as bar:
+            for first in range(0, len(self.ranges), ranks.count()):
+                stopping.poll()
+                turn = self.ranges[first : first + ranks.count()]
+                own = x.compute(turn[ranks.rank()]).cpu() if ranks.rank() < len(turn) else None
+                for rows, part in zip(turn, ranks.gathered(own), strict=False):
+                    stored = _rows_like(part, self.adjacency.nodes) if stored is None else stored
+                    stored[rows] = part
+                bar.update(len(turn))
         # The old function held the hop before, which is now freed.
         device = self.adjacency.device
         x.stored, x.compute = stored, lambda rows: stored[rows].to(device)
@@ -108,16 +119,7 @@ def infer(
         inputs.stored = x
     weights = [p for name, p in network.layers.named_parameters() if name.endswith("weight")]
     width = max(size for weight in weights for size in weight.shape)
-    with tqdm(
-        desc="layer by layer",
-        unit=" rows",
-        unit_scale=True,
-        leave=False,
-        delay=2,
-        mininterval=0.5,
-        disable=not ranks.is_first(),
-    ) as bar:
-        by_ranges = _ByRanges(adjacency, width, network.backend, bar)
-        out, last = walk.forward(by_ranges, network.eval(), inputs)
-        states = by_ranges.store(last) if hidden else None
-        return by_ranges.store(out), states
+    by_ranges = _ByRanges(adjacency, width, network.backend)
+    out, last = walk.forward(by_ranges, network.eval(), inputs)
+    states = by_ranges.store(last) if hidden else None
+    return by_ranges.store(out), states

@@ -1,7 +1,7 @@
 """Node classification on batches of nodes and samples of their neighbourhoods."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -71,6 +71,12 @@ def _mean_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Futur
     return mean
 
 
+class _Scored(NamedTuple):
+    val: float
+    state: list[Tensor]
+    logits: Tensor
+
+
 class SampledTask(Classification):
     """Under torchrun, each rank has the whole graph and takes its share of each batch."""
 
@@ -84,6 +90,7 @@ class SampledTask(Classification):
             self.rate = self.rate.to(settings.device)
         self.adjacency = adjacency_of(data.edge_index, data.nodes, data.edge_weight, settings)
         self.pending: list[Tensor] = []
+        self._best: _Scored | None = None
 
         # Each rank needs a node, and batch normalisation needs two.
         nodes, least = len(self.split.train), max(ranks.count(), 1 + settings.batch_norm)
@@ -129,11 +136,17 @@ class SampledTask(Classification):
             yield self._loss(network, self.pending.pop())
 
     def _logits(self, model: Any) -> Tensor:
+        """Those of the best epoch are asked for again, for the test score and the predictions."""
+        if self._best and all(map(torch.equal, self._best.state, model.state_dict().values())):
+            return self._best.logits
         return infer(model, self.data.x, self.adjacency, self.dtype)[0]
 
     def score(self, model: Module, part: str) -> float:
-        index = getattr(self.split, part)
-        return self.score_of(self._logits(model)[index], self.data.y[index])
+        index, logits = getattr(self.split, part), self._logits(model)
+        score = self.score_of(logits[index], self.data.y[index])
+        if part == "val" and (self._best is None or score > self._best.val):
+            self._best = _Scored(score, [v.clone() for v in model.state_dict().values()], logits)
+        return score
 
     def predict(self, model: Module) -> pd.DataFrame:
         return self.table_of(self._logits(model))
