@@ -63,6 +63,11 @@ def _load(options: Namespace) -> NodeData | Molecules:
         data = _read(options)
     if isinstance(data, Molecules):
         say(f"{data.name}: {len(data.y):,} molecules")
+        if data.bond_kinds is None and options.bond_features is not False:
+            lack = f"{data.name} lacks raw/edge-feat.csv.gz; remove its folder to download it again"
+            if options.bond_features:
+                raise FileNotFoundError(lack)
+            note(f"warning: training without bond features, because {lack}")
     else:
         say(
             f"{data.name}: {data.nodes:,} nodes, {data.edge_index.shape[1]:,} edges, "
@@ -77,6 +82,9 @@ def _settings(data: NodeData | Molecules, options: Namespace, **chosen: Any) -> 
     } | chosen
     chosen["task"] = options.task or ("graph" if isinstance(data, Molecules) else "node")
     chosen["metric"] = options.metric or ("roc_auc" if options.task == "link" else data.metric)
+    if isinstance(data, Molecules) and options.bond_features is None:
+        is_gcn = chosen["task"] == "graph" and options.model in (None, "gcn")
+        chosen["bond_features"] = is_gcn and data.bond_kinds is not None
     return settings_for(data.family, **chosen)
 
 

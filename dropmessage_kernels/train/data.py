@@ -165,6 +165,12 @@ class Molecules:
     y: Tensor  # [molecules, tasks]: 0, 1 or NaN
     split: Split
     metric: str
+    bond_kinds: Tensor | None = None  # [bonds, features], categories
+
+    def batch_bonds(self, chosen: Tensor) -> Tensor:
+        """The categories of each edge that `batch` gives."""
+        assert self.bond_kinds is not None
+        return self.bond_kinds[_spans(self.bond_ptr, chosen)[0]].repeat(2, 1)
 
     def batch(self, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Some molecules as one graph: features, edge_index, and each atom's place in `chosen`."""

@@ -21,10 +21,20 @@ from .generated import communities
 OGB_URL = "https://snap.stanford.edu/ogb/data"
 _PLANETOID = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}
 _CONNECT_SECONDS = 10
+_BOND_FEATURES = "raw/edge-feat.csv.gz"
 
 
-def _ensure(folder: Path, files: Sequence[str], origin: str, fetch: Callable[[Path], Path]) -> None:
-    """`fetch` downloads into a scratch folder, so an interrupted download leaves nothing behind."""
+def _ensure(
+    folder: Path,
+    files: Sequence[str],
+    origin: str,
+    fetch: Callable[[Path], Path],
+    optional: Sequence[str] = (),
+) -> None:
+    """`fetch` downloads into a scratch folder, so an interrupted download leaves nothing behind.
+
+    An `optional` file is kept from a download, but is no reason for one.
+    """
     if not (missing := [file for file in files if not (folder / file).exists()]):
         return
     timeout = socket.getdefaulttimeout()
@@ -32,7 +42,8 @@ def _ensure(folder: Path, files: Sequence[str], origin: str, fetch: Callable[[Pa
         socket.setdefaulttimeout(_CONNECT_SECONDS)
         with tempfile.TemporaryDirectory() as scratch:
             fetched = fetch(Path(scratch))
-            for file in missing:
+            extra = [f for f in optional if (fetched / f).exists() and not (folder / f).exists()]
+            for file in missing + extra:
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(fetched / file, folder / file)
     except Exception as error:  # each HTTP client has errors of its own
@@ -80,6 +91,10 @@ def _node_data(name: str, data: Any, x: Tensor, metric: str = "accuracy") -> Nod
     return NodeData(name, name, data.edge_index, x, data.y, splits, metric)
 
 
+def _read_numbers(path: Path, dtype: str) -> Tensor:
+    return torch.tensor(pd.read_csv(path, header=None, dtype=dtype).to_numpy()).contiguous()
+
+
 def _from_ogb(root: Path, name: str, archive: str, split: str, raw: dict[str, str]) -> list[Tensor]:
     """OGB's raw files, each with its dtype, and then the three parts of its split."""
     folder, url = root / name.replace("-", "_"), f"{OGB_URL}/{archive}.zip"
@@ -90,11 +105,8 @@ def _from_ogb(root: Path, name: str, archive: str, split: str, raw: dict[str, st
         extract_zip(download_url(url, str(scratch)), str(scratch))
         return scratch / Path(archive).name
 
-    _ensure(folder, list(files), url, fetch)
-    return [
-        torch.tensor(pd.read_csv(folder / file, header=None, dtype=dtype).to_numpy()).contiguous()
-        for file, dtype in files.items()
-    ]
+    _ensure(folder, list(files), url, fetch, [_BOND_FEATURES])
+    return [_read_numbers(folder / file, dtype) for file, dtype in files.items()]
 
 
 def _arxiv(root: Path) -> NodeData:
@@ -112,7 +124,10 @@ def _molecules(root: Path, name: str) -> Molecules:
     )
     ptrs = [cumsum(counts.flatten().long()) for counts in (atom_counts, bond_counts)]
     metric = "roc_auc" if name == "ogbg-molhiv" else "average_precision"
-    return Molecules(name, name, x, bonds.t(), *ptrs, y, Split(*map(torch.flatten, split)), metric)  # type: ignore[call-arg]
+    path = root / name.replace("-", "_") / _BOND_FEATURES
+    kinds = _read_numbers(path, "int8") if path.exists() else None
+    parts = Split(*map(torch.flatten, split))
+    return Molecules(name, name, x, bonds.t(), ptrs[0], ptrs[1], y, parts, metric, kinds)
 
 
 def load_dataset(name: str, root: Path) -> NodeData | Molecules:

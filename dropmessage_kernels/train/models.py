@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.nn import Linear
+from torch_geometric.nn import Linear, MessagePassing
 
 from .. import nn
 from ..distributed import Shard
@@ -18,6 +18,7 @@ from .settings import Settings
 from .sparse import SparseFeatures
 
 ATOM_CATEGORIES = 119  # the most that a feature of OGB's atoms has
+BOND_CATEGORIES, BOND_FEATURES = 6, 3  # likewise, and how many features a bond has
 
 
 def _masks_input(layer: Any, aggregate_first: bool) -> bool:
@@ -57,6 +58,23 @@ class _Propagated(torch.nn.Module):
         return self.hops(_project(x, self.lin.weight, self.hops.backend), graph) + self.lin.bias
 
 
+class _BondConv(MessagePassing):
+    """GCN on the messages `relu(x_j + bond)`, which `convert` fuses."""
+
+    def __init__(self, inputs: int, outputs: int, aggregate_first: bool) -> None:
+        super().__init__(aggr="sum")
+        self.lin, self.maps_last = _linear(inputs, outputs), aggregate_first
+        self.bond = _linear(BOND_FEATURES * BOND_CATEGORIES, inputs if aggregate_first else outputs)
+
+    def forward(self, x: Tensor, graph: Graph, weight: Tensor, kinds: Tensor) -> Tensor:
+        x = x if self.maps_last else self.lin(x)
+        out = self.propagate(graph, x=x, weight=weight, bond=self.bond(kinds).to(x.dtype))
+        return self.lin(out) if self.maps_last else out
+
+    def message(self, x_j: Tensor, weight: Tensor, bond: Tensor) -> Tensor:
+        return weight * (x_j + bond).relu()
+
+
 def _linear(inputs: int, outputs: int) -> Linear:
     return Linear(inputs, outputs, weight_initializer="glorot", bias_initializer="zeros")
 
@@ -65,6 +83,11 @@ def _layers(inputs: int, outputs: int, s: Settings, **drop: Any) -> list[torch.n
     sizes = list(itertools.pairwise([inputs, *[s.hidden] * (s.layers - 1), outputs]))
     heads = [s.heads] * (s.layers - 1) + [1]
     match s.model:
+        case "gcn" if s.bond_features:
+            return [
+                nn.convert(_BondConv(*size, s.aggregate_first), verbose=False, **drop)
+                for size in sizes
+            ]
         case "gcn":
             return [_GCN(*size, aggregate_first=s.aggregate_first, **drop) for size in sizes]
         case "gat" if s.aggregate_first:
@@ -147,6 +170,30 @@ class Network(torch.nn.Module):
         return x
 
 
+class _BondNetwork(Network):
+    def forward(self, x: Tensor, edge_index: Tensor, bonds: Tensor) -> Tensor:  # type: ignore[override]
+        kinds = F.one_hot(bonds.long(), BOND_CATEGORIES).flatten(1).to(x.dtype)
+        drops_edges, edges = self.training and self.drop == "edge", None
+        for number, layer in enumerate(self.layers):
+            x = self.drop_features(x)
+            if drops_edges:
+                keep = drop_rows(x.new_ones(len(kinds)), self.p, backend=self.backend) > 0
+                edges = _with_loops(edge_index[:, keep], kinds[keep], len(x))
+            edges = edges or _with_loops(edge_index, kinds, len(x))
+            x = layer(x, *edges)
+            x = self.norms[number](x).relu() if number < len(self.norms) else x
+        return x
+
+
+def _with_loops(edge_index: Tensor, kinds: Tensor, atoms: int) -> tuple[Graph, Tensor, Tensor]:
+    """The graph, GCN's weights and each edge's kinds. A self-loop is of no kind."""
+    loops = torch.arange(atoms, device=kinds.device).expand(2, -1)
+    source, target = edge_index = torch.cat([edge_index, loops], dim=1)
+    scale = target.bincount().to(kinds.dtype).rsqrt()
+    weight = (scale[source] * scale[target])[:, None]
+    return Graph(edge_index, atoms), weight, F.pad(kinds, (0, 0, 0, atoms))
+
+
 class MoleculeNetwork(torch.nn.Module):
     """Embeds the atoms, runs a `Network`, and predicts from each molecule's mean."""
 
@@ -154,16 +201,23 @@ class MoleculeNetwork(torch.nn.Module):
         super().__init__()
         self.atoms = torch.nn.Parameter(torch.empty(inputs * ATOM_CATEGORIES, settings.hidden))
         torch.nn.init.normal_(self.atoms, std=inputs**-0.5)
-        self.network = Network(settings.hidden, settings.hidden, settings, p)
+        network = _BondNetwork if settings.bond_features else Network
+        self.network = network(settings.hidden, settings.hidden, settings, p)
         self.head, self.backend = _linear(settings.hidden, outputs), settings.backend
 
-    def forward(self, x: Tensor, edge_index: Tensor, molecule: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, edge_index: Tensor, molecule: Tensor, bonds: Tensor | None = None
+    ) -> Tensor:
+        """`bonds` has each edge's categories, for a model with bond features."""
         atoms, features = x.shape
         category = x + ATOM_CATEGORIES * torch.arange(features, device=x.device)
         ptr = features * torch.arange(atoms + 1, device=x.device)
         bags = Graph.from_csr(ptr, category.flatten(), (len(self.atoms), atoms))
         embedded = drop_message(self.atoms, bags, p=0.0, backend=self.backend)
-        states = self.network(embedded, Graph(edge_index, atoms))
+        if isinstance(self.network, _BondNetwork) != (bonds is not None):
+            raise ValueError("pass bonds to a model with bond features, and to no other")
+        edges = (Graph(edge_index, atoms),) if bonds is None else (edge_index, bonds)
+        states = self.network(embedded, *edges)
         return self.head(drop_scatter(states, molecule, p=0.0, reduce="mean", backend=self.backend))
 
 

@@ -142,6 +142,7 @@ def _add_shared(parser: ArgumentParser) -> None:
     add("--weight-decay", type=amount)
     add("--batch-norm", action=_Switch)
     add("--aggregate-first", action=_Switch, help="or PyG's order, linear map first")
+    add("--bond-features", action=_Switch, help="of molecules; default: with gcn")
     add("--device", help="default: cpu")
     add("--dtype", choices=("float32", "float64", "bfloat16", "float16"))
     add("--backend", choices=("auto", *LOADERS))

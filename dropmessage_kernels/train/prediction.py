@@ -11,6 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from .. import edge_dot
 from . import loop, outputs, results, unused
 from .classes import class_columns, named
 from .data import Features, NodeNumbers
@@ -26,7 +27,6 @@ from .settings import Settings, available_device
 
 Tabular = str | PathLike[str] | pd.DataFrame
 _FIXED_BY_TRAINING = ("directed", "exact_spelling")
-_PAIRS_AT_ONCE = 1 << 18
 
 
 class Scores(NamedTuple):
@@ -102,8 +102,7 @@ def _node_table(joined: Joined, logits: Tensor, classes: list[str]) -> pd.DataFr
 
 
 def _pair_table(joined: Joined, states: Tensor, pairs: np.ndarray) -> pd.DataFrame:
-    blocks = torch.from_numpy(pairs).long().split(_PAIRS_AT_ONCE, dim=1)
-    logits = torch.cat([(states[source] * states[target]).sum(dim=1) for source, target in blocks])
+    logits = edge_dot(states, states, torch.from_numpy(pairs))
     source, target = (joined.ids.take(end).to_pandas() for end in pairs)
     return pd.DataFrame({"source": source, "target": target, "p(edge)": logits.float().sigmoid()})
 

@@ -46,6 +46,7 @@ class Settings:
     backend: str = "auto"
     fanout: tuple[int, ...] | None = None  # None trains on the whole graph
     patience: int | None = None
+    bond_features: bool = False
 
     def __post_init__(self) -> None:
         if self.fanout is not None:
@@ -57,6 +58,8 @@ class Settings:
                     f"--fanout takes one number, or one for each of this {self.model}'s "
                     f"{self.depth} hops, but got {len(self.fanout)}"
                 )
+        if self.bond_features and (self.task, self.model) != ("graph", "gcn"):
+            raise ValueError("--bond-features needs molecules and --model gcn")
         if self.p in PER_NODE_RATES and (self.drop != "message" or self.task == "graph"):
             raise ValueError("per-node rates need --drop message, and a node or link task")
         if self.model == "gat" and not self.aggregate_first and self.hidden % self.heads:

@@ -16,6 +16,7 @@ from torch_geometric.utils import is_undirected
 from ..distributed import Shard
 from ..graph import Graph
 from ..mask import Rate
+from ..ops import edge_dot
 from . import ranks
 from .classes import Classification, finite, node_rates, part_names
 from .data import Molecules, NodeData, Split, feature_rows
@@ -113,11 +114,9 @@ class LinkTask:
         self.inputs, self.outputs = data.x.shape[1], settings.hidden
         self.rate = node_rates(data, self.graph.edge_index, settings.p)
 
-    def _logits(self, model: Module, pairs: Tensor) -> Tensor:
+    def _logits(self, model: Any, pairs: Tensor) -> Tensor:
         states = model(self.x, self.graph)
-        return (
-            (states.index_select(0, pairs[0]) * states.index_select(0, pairs[1])).sum(dim=1).float()
-        )
+        return edge_dot(states, states, Graph(pairs, len(states)), backend=model.backend).float()
 
     def losses(self, model: Module) -> Iterator[Tensor]:
         edges = self.parts["train"].edge_label_index
@@ -151,7 +150,9 @@ class GraphTask:
         self.pending: list[Tensor] = []
 
     def _logits(self, model: Module, chosen: Tensor) -> Tensor:
-        return model(*(part.to(self.settings.device) for part in self.data.batch(chosen))).float()
+        bonds = [self.data.batch_bonds(chosen)] if self.settings.bond_features else []
+        parts = (*self.data.batch(chosen), *bonds)
+        return model(*(part.to(self.settings.device) for part in parts)).float()
 
     def _probabilities(self, model: Module, index: Tensor) -> Tensor:
         batches = [self._logits(model, chosen) for chosen in index.split(self.settings.batch_size)]
