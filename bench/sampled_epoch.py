@@ -41,7 +41,7 @@ def measure(path: Path, out: Path, words: list[str]) -> None:
         def call(task: SampledTask, *arguments: Any) -> Any:
             results: list[Any] = []
             taken = seconds(lambda: results.append(method(task, *arguments)), task.adjacency.device)
-            totals.update({name: 1, f"{name} seconds": taken})  # type: ignore[arg-type]
+            totals.update({name: 1, f"{name} seconds": taken})
             if method is sample:
                 totals["edges"] += sum(block.graph.num_edges for block in results[0])
             totals["graph"] = len(task.adjacency.source)

@@ -72,7 +72,7 @@ def test_it_reproduces_the_runs_predictions(options):
 
     shuffled(NODES.drop(columns="fraud").assign(extra=1)).to_csv("nodes.csv", index=False)
     shuffled(EDGES).to_parquet("edges.parquet")
-    assert main("predict run --nodes nodes.csv --edges edges.parquet --out new.csv".split()) == 0
+    assert main(f"predict run {TABLES} --edges edges.parquet --out new.csv".split()) == 0
     scores = read("new.csv")
     assert list(scores) == ["id", "prediction", "p(no)", "p(yes)"]
     assert scores["id"].tolist() == shuffled(NODES)["account"].tolist()
@@ -175,3 +175,13 @@ def test_refusals(capsys, words, message):
     assert main(f"predict --edges edges.csv --out new.csv {words}".split()) == 1
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+def test_a_model_of_format_2_predicts_as_when_it_was_saved():
+    nodes = pd.DataFrame({"account": [*"abc"], "amount": [70, 99, 160], "age": [30, None, 61]})
+    edges = pd.DataFrame({"payer": [*"ab"], "payee": [*"bc"], "sum": [0.5, 2]})
+    saved = Path(__file__).with_name("saved") / "model_format_2.pt"
+    scores = predict(saved, nodes=nodes.assign(kind=["shop", "bank", "home"]), edges=edges)
+    assert scores.predictions["p(yes)"].tolist() == pytest.approx(
+        [0.542356, 0.537119, 0.512968], abs=1e-5
+    )

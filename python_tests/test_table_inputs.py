@@ -19,6 +19,8 @@ from dropmessage_kernels.train import edges
 from dropmessage_kernels.train.options import add_train
 from dropmessage_kernels.train.own_graph import load_own_graph
 from dropmessage_kernels.train.reading import codes
+from dropmessage_kernels.train.settings import settings_for
+from dropmessage_kernels.train.tasks import LinkTask
 
 from .test_own_graph import assert_same
 
@@ -224,3 +226,13 @@ def test_edges_are_merged_as_pyg_does(monkeypatch, set_threads, threads):
     set_threads(threads)
     ends = torch.randint(30, (2, 600))
     assert torch.equal(edges.distinct_edges(ends.numpy(), None, False)[0], to_undirected(ends))
+
+
+def test_degrees_do_not_give_away_the_held_out_edges():
+    pairs = pd.DataFrame(np.random.default_rng(0).integers(40, size=(200, 2)), columns=["a", "b"])
+    data = load(nodes=None, edges=pairs, labels="id,y\n1,a\n7,b\n")
+    task = LinkTask(data, settings_for("tables", task="link"), 0)
+    seen = task.graph.edge_index[1].bincount(minlength=40).log1p()
+    torch.testing.assert_close(
+        task.x[:, 0], (seen - data.degrees[0].means[0]) / data.degrees[0].scales[0]
+    )

@@ -67,8 +67,9 @@ def test_our_own_results_may_be_replaced():
 
 @pytest.mark.parametrize(
     "options",
-    ["--heads 1", "--hops 3", "--alpha 0.2", "--model dagnn --aggregate-first", "--drop none --p 0.5",
-     "--data-dir .", "--layers 1 --batch-norm", "--patience 5", "--featureless degrees --ignore age"],
+    ["--heads 1", "--hops 3", "--alpha 0.2", "--model dagnn --aggregate-first",
+     "--drop none --p 0.5", "--data-dir .", "--layers 1 --batch-norm", "--patience 5",
+     "--featureless degrees --ignore age"],
 )  # fmt: skip
 def test_a_setting_without_effect_gets_a_warning(capsys, options):
     assert main(f"{TRAIN} {options}".split()) == 0

@@ -42,7 +42,7 @@ def _read(options: Namespace) -> NodeData | Molecules:
     if name is None:
         data = generated_dataset()
     elif name.lower().endswith(".npz"):
-        width = options.random_features or (stand_in and 1)  # so that x is not read
+        width = options.random_features or (1 if stand_in else None)  # so that x is not read
         data = load_arrays(Path(name), width, options.directed, index_dtype)
     elif name.lower() in DATASETS:
         data = load_dataset(name.lower(), options.data_dir.expanduser())
@@ -53,7 +53,8 @@ def _read(options: Namespace) -> NodeData | Molecules:
     if stand_in:
         if isinstance(data, Molecules):
             raise ValueError(f"--random-features or --featureless does not apply to {data.name}")
-        data.x, _, suffix = stand_in_features(stand_in, data.edge_index, data.nodes, options)
+        inputs = stand_in_features(stand_in, data.edge_index, data.nodes, options)
+        data.x, data.degrees, suffix = inputs
         data.name += suffix
     return data
 

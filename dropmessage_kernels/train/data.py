@@ -11,6 +11,7 @@ from sklearn.model_selection import train_test_split
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from .reading.features import Feature
     from .reading.preparation import Preparation
 
 UNLABELLED = -1
@@ -118,6 +119,7 @@ class NodeData:
     rates: Tensor | None = None
     edge_weight: Tensor | None = None
     preparation: "Preparation | None" = None  # of a user's tables
+    degrees: "list[Feature]" = field(default_factory=list)  # if `x` was made from the edges
 
     def __post_init__(self) -> None:
         self.classes = self.classes or [str(number) for number in range(int(self.y.max()) + 1)]

@@ -27,3 +27,9 @@ def stand_in_features(
     degrees = log_degrees(edge_index, nodes, options.directed)
     features = [numeric(name).fitted(values) for name, values in degrees.items()]
     return encode(features, list(degrees.values()), None), features, " with degrees as features"
+
+
+def degree_inputs(features: list[Feature], edge_index: Tensor, nodes: int) -> Features:
+    """The degrees in other edges, scaled as `stand_in_features` scaled them."""
+    degrees = log_degrees(edge_index, nodes, directed=len(features) == 2)
+    return encode(features, list(degrees.values()), None)

@@ -30,7 +30,7 @@ class _Store(Action):
 
 
 class _Switch(BooleanOptionalAction):
-    def __call__(self, parser: Any, options: Namespace, *rest: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: Any, options: Namespace, *rest: Any) -> None:
         super().__call__(parser, options, *rest)
         options.given |= {self.dest}
 

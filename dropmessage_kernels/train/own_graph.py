@@ -182,6 +182,7 @@ def load_own_graph(options: Namespace, index_dtype: Any = np.int64) -> NodeData:
         _read_rates(joined.holder(rate), rate) if rate else None,
         joined.edge_weight,
         Preparation(joined.layout, features, width, featureless),
+        features if featureless == "degrees" else [],
     )
     _note_what_was_understood(joined, data, options)
     _note_loose_rows(joined, y)

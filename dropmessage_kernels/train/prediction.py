@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped"
 """`dropmessage predict`: a saved run applied to other tables, with nothing fitted again."""
 
 from dataclasses import fields, replace
@@ -15,7 +16,7 @@ from .. import edge_dot
 from . import loop, outputs, results, unused
 from .classes import class_columns, named
 from .data import Features, NodeNumbers
-from .reading.features import log_degrees
+from .featureless import degree_inputs
 from .reading.joined import FEATURE_ROLES, Joined, places
 from .reading.layout import Files, Layout
 from .reading.preparation import Preparation, encode
@@ -86,8 +87,7 @@ def _inputs(joined: Joined, preparation: Preparation, embedded: list[str] | None
             note(f"not seen in training, and embedded as zeros: {new:,} node(s)")
         return NodeNumbers(torch.tensor(numbers).long() % (len(embedded) + 1), len(embedded))
     if preparation.featureless == "degrees":
-        degrees = log_degrees(joined.edge_index, len(joined.ids), joined.layout.directed)
-        return encode(preparation.features, list(degrees.values()), None)
+        return degree_inputs(preparation.features, joined.edge_index, len(joined.ids))
     return encode(preparation.features, _column_values(joined, preparation), joined.matrix)
 
 

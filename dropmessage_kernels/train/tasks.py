@@ -1,6 +1,7 @@
 """Node classification, link prediction and graph property prediction, each for one run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Protocol
 
 import pandas as pd
@@ -20,6 +21,7 @@ from ..ops import edge_dot
 from . import ranks
 from .classes import Classification, finite, node_rates, part_names
 from .data import Molecules, NodeData, Split, feature_rows
+from .featureless import degree_inputs
 from .metrics import mean_over_columns
 from .sampled.adjacency import adjacency_of
 from .sampled.inference import infer
@@ -110,6 +112,8 @@ class LinkTask:
         }
         train = self.parts["train"]
         self.graph = _graph(train.edge_index, data.nodes, train.edge_weight, device)
+        if data.degrees:  # those of the whole graph would give away the held-out edges
+            data = replace(data, x=degree_inputs(data.degrees, train.edge_index.cpu(), data.nodes))
         self.x = _features(data, slice(None), settings)
         self.inputs, self.outputs = data.x.shape[1], settings.hidden
         self.rate = node_rates(data, self.graph.edge_index, settings.p)

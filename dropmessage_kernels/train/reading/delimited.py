@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped"
 """A text file's rows and cells, from pyarrow's CSV parser."""
 
 import bz2

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped"
 """A user's tables joined by node id: the edges as numbers, and each table with one row a node."""
 
 from collections.abc import Sequence
@@ -60,7 +61,7 @@ class Joined:
         roles = [role for role in _ID_FIELDS if getattr(files, role) is not None]
         roles = [role for role in roles if role != "features" or not files.matrix]
         self.tables = {role: layout.open(files, role) for role in roles}
-        self.matrix: Tensor | SparseRows | None = files.matrix and read_matrix(files.matrix)
+        self.matrix = read_matrix(files.matrix) if files.matrix else None
         edges = layout.open(files, "edges")
         self.edges_path, self.edge_columns = edges.path, edges.columns
         own_ids = {role: self._ids_of(role, edges, [layout.label, *not_ids]) for role in roles}
@@ -101,7 +102,9 @@ class Joined:
         self.layout = replace(self.layout, source=source, target=target)
         codes, texts = edges.factorised(source, target)
         if self.ids is None:
-            ids = pc.unique(pa.concat_arrays([texts.sort()] if labelled is None else [labelled, texts.sort()]))
+            ids = pc.unique(
+                pa.concat_arrays([texts.sort()] if labelled is None else [labelled, texts.sort()])
+            )
             self.ids, self._lister = ids.filter(pc.not_equal(ids, "")), ""
         ends, known = self._numbered(edges, codes, texts)
         if (column := self.layout.weight_column) is None:

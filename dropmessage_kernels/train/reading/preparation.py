@@ -27,7 +27,8 @@ class Preparation:
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Preparation":
         features = [Feature(**feature) for feature in state["features"]]
-        return Preparation(**state | {"layout": Layout(**state["layout"]), "features": features})
+        layout = Layout(**state["layout"])
+        return Preparation(layout, features, state["matrix_width"], state["featureless"])
 
 
 def encode(
