@@ -119,6 +119,10 @@ REFUSED = {
         "edges": text(EDGES.assign(memo=[*"abc", '"rent', "x"]), quoting=3)
     },
     "a quote is still open": {"edges": 'source,target\n0,1\n"2,3\n4,5\n'},
+    "edges.csv has only the column 'source;target'.*--sep": {
+        "nodes": NODES.rename(columns={"id": "key"}),
+        "edges": text(EDGES, sep=";"),
+    },
     "row 7 has 3 cells": {"edges": text(EDGES) + "1,2,3\n"},
     "--no-header edges": {"edges": text(EDGES, header=False)},
     "'9' is not a node id in nodes.csv; pass --skip-unknown": {"edges": text(EDGES) + "9,1\n"},

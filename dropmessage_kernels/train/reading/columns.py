@@ -122,8 +122,6 @@ def end_columns(edges: Table, ids: Any, layout: Layout) -> tuple[str, str]:
     ends = {end: column and edges.require(column) for end, column in ends.items()}
     if None in ends.values():
         columns, sample = _end_candidates(edges, layout), _sample(edges)
-        if len(columns) < 2:
-            raise ValueError(f"{edges.path} has only the columns {listed(edges.columns)}. {LAYOUT}")
         fitting = [c for c in columns if ids is None or _among(_cells(sample, c), ids, layout)]
         if len(fitting) < 2:  # so some ends are unknown, and the first will be named
             fitting = columns

@@ -15,6 +15,7 @@ from ..edges import edges_as_read
 from ..report import listed, note
 from ..table import Table
 from . import columns
+from .delimited import LAYOUT
 from .layout import Files, Layout, Source
 from .matrix import read_matrix
 
@@ -63,6 +64,8 @@ class Joined:
         self.tables = {role: layout.open(files, role) for role in roles}
         self.matrix = read_matrix(files.matrix) if files.matrix else None
         edges = layout.open(files, "edges")
+        if len(edges.columns) < 2:
+            raise ValueError(f"{edges.path} has only the column {listed(edges.columns)}. {LAYOUT}")
         self.edges_path, self.edge_columns = edges.path, edges.columns
         own_ids = {role: self._ids_of(role, edges, [layout.label, *not_ids]) for role in roles}
 
