@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
@@ -21,6 +22,8 @@ from .dropping import Dropping
 from .fused import Fused, Hop, check_linear, promoted
 from .layer_graph import EdgeList, list_edges, read_layer_graph
 
+_MOST_BLOCKS = 16  # beyond that, multiplying the zeros costs more than it saves
+
 
 def _looped(plan: Plan, add_self_loops: bool) -> Plan:
     return plan.in_form(Form(plan.form.flipped, False, Loops.SET)) if add_self_loops else plan
@@ -29,6 +32,22 @@ def _looped(plan: Plan, add_self_loops: bool) -> Plan:
 def _attend(layer: Dropping, hop: Hop, x: Tensor, src: Tensor, dst: Tensor) -> Tensor:
     layer._note_fused(hop.call.plan.positions, x)
     return attend(hop.call, hop.sources(x), hop.sources(src), dst, layer.negative_slope)  # type: ignore[arg-type]
+
+
+def _project(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    """`(x * vector).sum(-1)` for each `[1, H, C]` vector.
+
+    One product with a block-diagonal matrix reads `x` once and needs no temporary of its size.
+    Autocast would round that product, which it does not do to PyG's scores.
+    """
+    heads = x.shape[1]
+    if heads > _MOST_BLOCKS or torch.is_autocast_enabled(x.device.type):
+        return tuple([(x * vector).sum(dim=-1) for vector in vectors])
+    blocks = (
+        torch.cat(vectors).unsqueeze(1)
+        * torch.eye(heads, dtype=x.dtype, device=x.device)[..., None]
+    )
+    return F.linear(x.flatten(1), blocks.flatten(2).flatten(0, 1)).split(heads, dim=1)
 
 
 class GATConv(Fused, pyg.GATConv):
@@ -104,12 +123,12 @@ class GATConv(Fused, pyg.GATConv):
         lin, shape = self.lin, (-1, self.heads, self.out_channels)
         att_src, att_dst = self.att_src, self.att_dst
         sent = promoted((lin or self.lin_src)(inputs).view(shape), att_src.dtype)
-        score_src = (sent * att_src).sum(dim=-1)
+        if own is inputs and lin is not None:
+            return sent, *_project(sent, att_src, att_dst)
         if own is None:
-            return sent, score_src, score_src.new_zeros(targets, self.heads)
-        shared = own is inputs and lin is not None
-        received = sent if shared else (lin or self.lin_dst)(own).view(shape)
-        return sent, score_src, (received * att_dst).sum(dim=-1)
+            return sent, *_project(sent, att_src), sent.new_zeros(targets, self.heads)
+        received = promoted((lin or self.lin_dst)(own).view(shape), att_dst.dtype)
+        return sent, *_project(sent, att_src), *_project(received, att_dst)
 
     def _weigh_edges(
         self, hop: Hop, listed: EdgeList, src: Tensor, dst: Tensor, edge_attr: Tensor | None
