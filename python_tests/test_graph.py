@@ -83,6 +83,7 @@ def test_edges_that_come_in_order_are_not_sorted(sorts, wrap):
 def test_an_edge_indexs_size_may_be_half_known_or_inferred(own):
     graph = EdgeIndex([[0, 2], [2, 0]], sparse_size=own)
     assert len(dm.drop_message(torch.ones(5, 1), graph, p=0.0)) == (7 if own[1] == 7 else 5)
+    assert dm.Graph(graph).size == tuple(n or own[0] or own[1] for n in own)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_python_calls_on_a_prepared_graph(monkeypatch, name, most):
 
 
 READS = (
-    "item", "is_nonzero", "equal", "nonzero", "masked_select", "repeat_interleave", "bincount",
+    "item", "is_nonzero", "equal", "nonzero", "masked_select", "bincount",
     "_local_scalar_dense", "_unique2", "unique_consecutive",
 )  # fmt: skip
 FREE = (

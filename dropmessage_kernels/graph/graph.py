@@ -111,7 +111,7 @@ class Graph:
         size = read_size(size) or (max(ptr.numel() - 1, 0),) * 2
         check_shape(ptr, "ptr", (size[1] + 1,))
         check_ptr(ptr, "ptr", len(index))
-        edge_index = torch.stack([index, expand_rows(ptr.contiguous(), len(index))])
+        edge_index = torch.stack([index, expand_rows(ptr, len(index))])
         return cls(edge_index, size, edge_weight=edge_weight, edge_id=edge_id, source_id=source_id)
 
     def prepare(self, *, self_loops: bool = True) -> "Graph":

@@ -116,7 +116,7 @@ def _sparse_edges(major: Tensor, minor: Tensor, compressed: bool, by_target: boo
     with torch.inference_mode(False):
         if compressed:
             check_ptr(major, "the sparse matrix's compressed indices", len(minor))
-        ends = [minor, expand_rows(major.contiguous(), len(minor)) if compressed else major]
+        ends = [minor, expand_rows(major, len(minor)) if compressed else major]
         edge_index = torch.stack(ends if by_target else ends[::-1])
         _expanded[storage] = (major.clone(), edge_index, (compressed, by_target))
     return edge_index
@@ -148,18 +148,27 @@ def _read_sparse(adj_t: Any) -> Adjacency:
     return Adjacency(edge_index, values, (adj_t.shape[1], adj_t.shape[0]))
 
 
-def _size_of_edge_index(graph: Any, size: Size, default: Pair | None) -> Pair | None:
-    """An EdgeIndex infers a size from its largest index when it fills its caches, and isolated
-    nodes may come after that. So a side counts as a lower bound where the caller knows more."""
-    own = graph.sparse_size()
-    if size is not None or own == (None, None):
+def other_side(own: tuple[int | None, int | None], end: int, rows: int) -> int | None:
+    """What an EdgeIndex of size `own` says of the side opposite `end`, whose features have `rows`.
+
+    It infers a size from its largest indices when it fills its caches, and isolated nodes may come
+    after those. A size that falls short of the features on both sides is such a guess.
+    """
+    this, other = own[end], own[1 - end]
+    return None if other is None or (this is not None and max(this, other) < rows) else other
+
+
+def _size_of_edge_index(graph: Any, default: Pair | None) -> Pair | None:
+    sources, targets = own = graph.sparse_size()
+    if default is not None:
+        other = other_side(own, 0, default[0])
+        return max(sources or 0, default[0]), default[1] if other is None else other
+    if sources is None and targets is None:
         return None
-    if default is None:
-        return None if None in own else own
-    inferred = own[0] is not None and own[0] < default[0]
-    return default[0] if inferred or own[0] is None else own[0], (
-        default[1] if own[1] is None or (inferred and own[1] < default[1]) else own[1]
-    )
+    # Like PyG, take the graph for square, unless the unknown side's indices say otherwise.
+    known, unknown = (targets, graph[0]) if sources is None else (sources, graph[1])
+    guess = known if None not in own or not len(unknown) else max(known, int(unknown.max()) + 1)
+    return guess if sources is None else sources, guess if targets is None else targets
 
 
 def is_edge_index(graph: object) -> bool:
@@ -170,16 +179,16 @@ def read_adjacency(graph: Any, size: Size, default: Pair | None = None) -> Adjac
     """Reads an edge_index, a PyG EdgeIndex or a sparse adj_t. `default` is the size that the
     features suggest."""
     values, own = None, None
-    if type(graph) is Tensor and graph.layout == torch.strided:
-        pass
-    elif is_sparse(graph):
+    if is_sparse(graph):
         graph, values, own = _read_sparse(graph)
-    elif is_edge_index(graph):
-        graph, own = graph.as_tensor(), _size_of_edge_index(graph, size, default)
+    elif type(graph) is not Tensor and is_edge_index(graph):
+        graph, own = (
+            graph.as_tensor(),
+            _size_of_edge_index(graph, default) if size is None else None,
+        )
     check_tensor(graph, "edge_index", INDEX_DTYPES)
     if graph.dim() != 2 or graph.shape[0] != 2:
         raise ValueError(f"edge_index must have shape [2, E], got {list(graph.shape)}")
     check_count(graph.shape[1], "edges")
-    return Adjacency(
-        graph, values, own and read_size(own) if size is None else read_size(size, own)
-    )
+    known = None if own is None else read_size(own)
+    return Adjacency(graph, values, known if size is None else read_size(size, known))

@@ -28,8 +28,8 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 def expand_rows(ptr: Tensor, slots: int) -> Tensor:
     """The row of each slot. Slots past the last row get that row."""
-    slot = torch.arange(slots, dtype=ptr.dtype, device=ptr.device)
-    return torch.searchsorted(ptr[1:-1], slot, right=True, out_int32=ptr.dtype == torch.int32)
+    ends = torch.cat([ptr[:-1], ptr.new_full((1,), slots)])
+    return torch.repeat_interleave(ends.diff(), output_size=slots)
 
 
 def _narrow(library: CpuLibrary, values: Tensor, into: Tensor, compare: bool) -> list[list[int]]:

@@ -18,6 +18,7 @@ from ..graph.inputs import (
     check_tensor,
     is_edge_index,
     is_sparse,
+    other_side,
     read_adjacency,
     read_size,
 )
@@ -85,11 +86,10 @@ def _read_tensors(
     if size is not None:
         rows = _settle_size(rows, size)
     if type(graph) is not Tensor and is_edge_index(graph):
-        # An EdgeIndex may have inferred its size, so it only speaks for a side that nothing else
-        # does, and not against features that cover both.
-        own, first = graph.sparse_size(), rows[0] if rows[0] is not None else rows[1]
-        inferred = [n is not None and n < first for n in own]
-        rows = [own[e] if n is None and not inferred[1 - e] else n for e, n in enumerate(rows)]
+        if None in rows:  # otherwise the features speak for both sides
+            end = 0 if rows[1] is None else 1
+            other = other_side(graph.sparse_size(), end, rows[end])
+            rows = [other if count is None else count for count in rows]
         graph = graph.as_tensor()
     edge_index, values, own = read_adjacency(graph, None)
     if own is not None:

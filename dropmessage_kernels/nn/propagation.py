@@ -195,7 +195,7 @@ def _why_not_reduced(arguments: Arguments, recipe: Recipe, reduce: str | None) -
     return None if can_reduce(recipe, reduce) else f"it takes the {reduce} of a sum of terms"
 
 
-def _reduce(arguments: Arguments, recipe: Recipe, mask: Mask, reduce: str) -> Tensor | None:
+def _reduce(arguments: Arguments, recipe: Recipe, mask: Mask, reduce: str) -> Tensor:
     layer, known = arguments.layer, arguments.known
     if known is not None and known.weight is not None:
         weighted = weigh(recipe, known.weight[:, None])

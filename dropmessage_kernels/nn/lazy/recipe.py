@@ -1,7 +1,7 @@
 """A per-edge tensor, described by the tensors that it would be computed from."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
