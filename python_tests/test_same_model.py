@@ -190,11 +190,14 @@ def test_attention_with_dropout_and_edge_features_compiles_on_a_graph():
 
 
 @pytest.mark.parametrize("make", [pyg.SGConv, lambda *a, **k: pyg.SSGConv(*a, 0.1, **k)])
-@pytest.mark.parametrize("warm", [False, True])
-def test_cached_features_never_hold_a_mask(make, warm):
+@pytest.mark.parametrize(("warm", "compiled"), [(False, False), (True, False), (False, True)])
+def test_cached_features_never_hold_a_mask(make, warm, compiled):
     stock, (_, _, x, edges) = make(WIDTH, 4, cached=True), case("SG")
     expected = (stock if warm else copy.deepcopy(stock))(x, edges)
     ours = dm.convert(stock, 0.5, verbose=False)
+    if compiled:
+        torch.compiler.reset()
+        ours.compile(backend="eager")
     for _ in range(2):
         assert not torch.equal(ours.train()(x, edges), ours(x, edges))
         assert_same(ours.eval()(x, edges), expected)

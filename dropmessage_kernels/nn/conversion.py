@@ -29,7 +29,8 @@ _FUSED = {
 _STOCK: dict[type, type] = {ours: theirs for theirs, ours in _FUSED.items()}
 _GRAPH_LAYERS = ("torch_geometric.nn.conv.", "torch_geometric.nn.dense.dense_")
 _OUR_ATTRIBUTES = (
-    "_rate", "drop_mode", "backend", "aggregate_first", "_warned", "_templated", "_escapes"
+    "_rate", "drop_mode", "backend", "aggregate_first", "_warned", "_templated", "_escapes",
+    "_stores",
 )  # fmt: skip
 
 

@@ -14,12 +14,18 @@ from .context import KnownEdges, context
 from .dropping import warn
 
 
+def cache_names(layer: Any) -> tuple[str, ...]:
+    return tuple([name for name in (*layer.__dict__, *layer._buffers) if "cache" in name])
+
+
 def _feature_caches(layer: Any, inputs: list[Any]) -> list[str]:
     """The attributes that hold propagated features, like SGConv's `_cached_x`: a cache by name,
     with a row of floats for each node."""
     found = []
-    for name, value in layer.__dict__.items():
-        if "cache" in name and isinstance(value, Tensor) and value.is_floating_point():
+    # The compiler cannot list attributes in torch 2.11.
+    for name in layer._stores if torch.compiler.is_dynamo_compiling() else cache_names(layer):
+        value = getattr(layer, name, None)
+        if isinstance(value, Tensor) and value.is_floating_point():
             x = next((t for t in inputs if isinstance(t, Tensor) and t.dim() > 1), value)
             if value.dim() > 1 and value.size(layer.node_dim) == x.size(layer.node_dim):
                 found.append(name)

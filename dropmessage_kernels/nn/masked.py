@@ -16,10 +16,10 @@ from torch_geometric.nn import MessagePassing
 
 from ..eager import is_transformed
 from ..graph.inputs import is_sparse, is_sparse_class, read_adjacency
-from ..mask import Mask
+from ..mask import Mask, Rate
 from .context import KnownEdges, Rows, Sending, context
 from .dropping import Dropping, warn
-from .entry import wrap_forward
+from .entry import cache_names, wrap_forward
 from .products import with_fused_products
 from .propagation import REDUCTIONS, Arguments, propagate, update_edges
 from .rows import mask_messages, needs_sources, taking_rows
@@ -47,6 +47,7 @@ class Masked(Dropping, MessagePassing):
     _templated = True  # stock PyG would run its generated code for this layer
     _escapes: dict[str, str] = {}  # noqa: RUF012 (never changed in place) stages that cannot be lazy
     _own_machinery: str | None = None
+    _stores: tuple[str, ...] = ()  # its caches' names
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -63,6 +64,14 @@ class Masked(Dropping, MessagePassing):
                     cls._own_machinery = name
         # What PyG puts in the place of `propagate` when `explain` or `decomposed_layers` changes.
         cls._orig_propagate = cls._jinja_propagate = cls.propagate
+
+    def _configure(self, message_dropout: Rate, drop_mode: str, backend: str) -> None:
+        super()._configure(message_dropout, drop_mode, backend)
+        self._stores = cache_names(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._stores = cache_names(self)
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         """Keeps PyG from replacing `propagate` with one that it generates for TorchScript."""

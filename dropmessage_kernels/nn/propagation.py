@@ -217,6 +217,14 @@ def _aggregate_built(arguments: Arguments, messages: Any, mask: Mask, reduce: st
     return layer.aggregate(masked, **arguments.of("aggregate"))
 
 
+def _why_gathered(session: Session) -> str:
+    if not isinstance(session, Eager):
+        return "of an operation that dm.explain names"
+    if not session.gathered:
+        return "its message is computed from no floating-point node tensor"
+    return max(session.gathered, key=lambda found: found[0])[1]
+
+
 def propagate(arguments: Arguments, mask: Mask) -> Any:
     layer = arguments.layer
     reduce = None if layer._why_not_aggregated() else REDUCTIONS[type(layer.aggr_module)]
@@ -234,17 +242,10 @@ def propagate(arguments: Arguments, mask: Mask) -> Any:
         if session is not None:
             session.force(messages, reason or "its message is not one tensor")
             _finish(session, layer, 0)
-            widest = max(session.gathered, key=lambda found: found[0]) if session.gathered else None
-            reason = reason or (widest[1] if widest else _UNEXPLAINED[isinstance(session, Eager)])
+            reason = reason or _why_gathered(session)
         out = _aggregate_built(arguments, messages, mask, reduce)
     if reason is not None:
         layer._note_unfused(reason)
     if isinstance(session, Eager):
         layer._note_avoided(session.avoided)
     return layer.update(out, **arguments.of("update"))
-
-
-_UNEXPLAINED = (
-    "of an operation that dm.explain names",
-    "its message is computed from no floating-point node tensor",
-)
