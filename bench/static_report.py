@@ -157,7 +157,7 @@ def forward_and_backward(name: str, dtype: str, backend: str) -> None:
         score = torch.zeros(x.shape[:2])
         out = dm.drop_attention(x, graph, score, score, backend=backend)
     elif name.startswith("gated"):
-        plan, _ = read_graph(graph, None, x)
+        plan, _ = read_graph(graph, None, x, backend)
         call = Call(plan, read_mask(0.5, True, "message", 0, 0, plan.sources, x.device), backend)
         if name == "gated sum":  # GINE's messages
             terms = Terms(source=x, edge=x.new_zeros(graph.num_edges, 1, 128, requires_grad=True))

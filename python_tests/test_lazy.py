@@ -128,6 +128,13 @@ def gathers_without_grad(m, j, i, e, w):
     return j / scale
 
 
+def hooks_late(m, j, i, e, w):
+    out = 2 * j
+    if j.requires_grad:
+        j.register_hook(torch.neg)
+    return out
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -152,6 +159,11 @@ HAZARDS = {
     "a Function": lambda m, j, i, e, w: Reversed.apply(j),
     "a checkpoint": lambda m, j, i, e, w: checkpoint(torch.sin, j * 2, use_reentrant=False),
     "mixes edges": lambda m, j, i, e, w: j.view(WIDTH, -1).cumsum(0).view(-1, WIDTH),
+    "a later Function": lambda m, j, i, e, w: e + Reversed.apply(m.lin(j) * w[:, None]),
+    "a gate in a checkpoint": lambda m, j, i, e, w: checkpoint(
+        torch.sin, (j + i).relu(), use_reentrant=False
+    ),
+    "a copy": lambda m, j, i, e, w: j.to(torch.float64, False, True).zero_() + j,
     "a filter": lambda m, j, i, e, w: j * e,
 }
 
@@ -167,6 +179,51 @@ def test_these_are_gathered_and_right(name, backend):
 def test_scripted_code_gets_real_tensors():
     script = torch.jit.trace(torch.sin, torch.ones(1))
     assert "compiled code" in check(lambda m, j, i, e, w: script(j)).reason
+
+
+def test_a_late_hook_sees_the_gradient():
+    check(hooks_late)  # compares the gradients
+
+
+def test_a_kept_value_gets_its_gradient():
+    def body(m, j, i, e, w):
+        m.gathered = j
+        return 2 * j
+
+    layer = dm.convert(Any(body).double(), verbose=False)
+    out = layer(**inputs())
+    layer.gathered.retain_grad()
+    out.sum().backward()
+    assert layer.gathered.grad.unique().tolist() == [2]
+
+
+def test_a_hook_that_a_fused_product_has_bypassed_raises():
+    def body(m, j, i, e, w):
+        score = (i * j).sum(-1, keepdim=True)
+        j.retain_grad()
+        return j * score
+
+    with pytest.raises(RuntimeError, match="would miss a part of the gradient"):
+        dm.convert(Any(body).double(), verbose=False)(**inputs())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_message_runs_once_and_a_checkpoint_sees_the_same(reentrant):
+    calls, given, gradients = [], inputs(), []
+
+    def body(m, j, i, e, w):
+        calls.append(1)
+        return Reversed.apply(F.dropout(e) + m.lin(j))
+
+    stock = Any(body).double()
+    for wrap in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
+        layer, x = dm.convert(copy.deepcopy(stock), 0.3, verbose=False), given["x"].detach()
+        torch.manual_seed(1)
+        out = wrap(lambda x, layer=layer: layer(**given | {"x": x}), x.requires_grad_())
+        out.sum().backward()
+        gradients.append(x.grad)
+    assert torch.equal(*gradients)
+    assert len(calls) == 3
 
 
 def test_an_error_is_stock_pygs():

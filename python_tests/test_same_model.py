@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch_geometric import EdgeIndex
 from torch_geometric.nn.models import GroupAddRev
@@ -325,3 +326,75 @@ def test_models_pickled_by_release_03d8084_give_their_results():
         model = copy.deepcopy(saved["model"]).train(mode == "train")
         torch.manual_seed(1)
         assert_close(model(*saved["inputs"]), saved[mode], msg=lambda text, n=name: f"{n}: {text}")
+
+
+@pytest.mark.parametrize("name", ["GCN", "GAT", "APPNP", "SG"])
+def test_an_inferred_size_that_is_not_square(name):
+    stock, ours, x, edges = case(name)
+    edges[0, 0], edges[1] = NODES - 1, edges[1] % 5
+    graph = EdgeIndex(edges).sort_by("col")[0].fill_cache_()
+    assert_same(ours(x, graph), stock(x, graph))
+
+
+def test_a_rate_that_rounds_to_0_leaves_other_dropout_as_it_is():
+    stock, (_, _, x, edges), outs = pyg.GAT(WIDTH, 4, 2, dropout=0.5), case("GCN"), []
+    for model in (stock, dm.convert(copy.deepcopy(stock), ALMOST_NONE, verbose=False)):
+        torch.manual_seed(1)
+        outs.append(model(x, edges))
+    assert_same(*outs)
+
+
+CHANGES = {
+    "update": lambda layer: setattr(layer, "update", lambda inputs: inputs.tanh()),
+    "aggregation hook": lambda layer: layer.aggr_module.register_forward_pre_hook(
+        lambda _, args: (args[0] * 2,)
+    ),
+    "parametrized": lambda layer: [
+        parametrize.register_parametrization(layer, name, torch.nn.Tanh())
+        for name, _ in list(layer.named_parameters(recurse=False))
+    ],
+}
+
+
+@pytest.mark.parametrize("name", ["GCN", "GAT", "SAGE", "GATv2"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_one_instance_counts(name, change):
+    stock, _, x, edges = case(name)
+    ours = copy.deepcopy(stock)
+    for layer in (stock, ours):
+        CHANGES[change](layer)
+    assert_same(dm.convert(ours, verbose=False)(x, edges), stock(x, edges))
+    assert_same(dm.revert(ours)(x, edges), stock(x, edges))
+
+
+@pytest.mark.parametrize("options", [{"aggr": "std"}, {"decomposed_layers": 2}], ids=str)
+def test_a_matrix_with_an_edge_weight(options):
+    stock, (_, _, x, edges) = pyg.GraphConv(WIDTH, 4, **options), case("GCN")
+    inputs = (x, INPUTS["CSR"](edges), torch.rand(edges.shape[1]))
+    assert_same(dm.convert(copy.deepcopy(stock), verbose=False)(*inputs), stock(*inputs))
+
+
+class WithInput(pyg.MessagePassing):
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=x + self.position_cache)
+
+    @staticmethod
+    def message(x_j):
+        return x_j
+
+
+def test_a_layers_own_attributes_stay():
+    stock, (_, _, x, edges) = WithInput(), case("GCN")
+    stock.position_cache = torch.randn_like(x)
+    ours = dm.convert(copy.deepcopy(stock), 1e-4, verbose=False)
+    assert_same(ours(x, edges), stock(x, edges))
+    stock.message_dropout = 0.5
+    with pytest.raises(ValueError, match="attribute message_dropout of its own"):
+        dm.convert(stock)
+
+
+def test_a_dict_of_graphs():
+    (_, _, x, edges), kind = case("GCN"), ("a", "to", "a")
+    stock = pyg.HGTConv(WIDTH, 4, (["a"], [kind]))
+    ours = dm.convert(copy.deepcopy(stock), verbose=False)
+    assert_same(ours({"a": x}, {kind: dm.Graph(edges, NODES)}), stock({"a": x}, {kind: edges}))

@@ -62,7 +62,7 @@ class Csr:
         """The id of each slot's source. `table` holds the sources' ids, if they have any."""
 
         def gather() -> Ids:
-            source = expand_rows(self.ptr, self.slots) if transposed else self.index
+            source = expand_rows(self.ptr, self.slots, self.has_gaps) if transposed else self.index
             return Ids.of(source if table is None else take(table, source))
 
         return self.fence.keep(self._source_ids, transposed, gather)

@@ -26,10 +26,12 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     return torch.index_select(values, 0, index, out=empty(values, index.shape))
 
 
-def expand_rows(ptr: Tensor, slots: int) -> Tensor:
-    """The row of each slot. Slots past the last row get that row."""
-    ends = torch.cat([ptr[:-1], ptr.new_full((1,), slots)])
-    return torch.repeat_interleave(ends.diff(), output_size=slots)
+def expand_rows(ptr: Tensor, slots: int, has_gaps: bool = False) -> Tensor:
+    """The row of each slot. With `has_gaps`, slots may lie past the last row, and get that row."""
+    if not has_gaps:
+        return torch.repeat_interleave(ptr.diff(), output_size=slots)
+    slot = torch.arange(slots, dtype=ptr.dtype, device=ptr.device)
+    return torch.searchsorted(ptr[1:-1], slot, right=True, out_int32=ptr.dtype == torch.int32)
 
 
 def _narrow(library: CpuLibrary, values: Tensor, into: Tensor, compare: bool) -> list[list[int]]:
@@ -135,7 +137,7 @@ def weigh_slots(
         library.run("weigh", abi.WEIGH.pack(*graph, *factors, like.itemsize, at(out)))
         return out
 
-    parts = [] if of_row is None else [take(of_row, expand_rows(ptr, index.shape[0]))]
+    parts = [] if of_row is None else [take(of_row, expand_rows(ptr, len(index), True))]
     parts += [take(f, at) for f, at in ((of_node, index), (weight, position)) if f is not None]
     for part in parts[1:]:
         parts[0] *= part

@@ -20,14 +20,14 @@ def check_count(count: int, what: str) -> None:
 
 def check_range(end: End, count: int | None, name: str) -> None:
     if end.low < 0:
-        raise IndexError(f"{name} holds the negative index {end.low}")
+        raise IndexError(f"{name} holds the negative index {end.low}; valid indices start at 0")
     if count is None and end.high >= LIMIT:
         raise IndexError(
             f"{name} holds the index {end.high}, but a graph has at most {LIMIT:,} nodes"
         )
     if count is not None and end.high >= count:
         raise IndexError(
-            f"{name} holds the index {end.high}, which is out of range for {count} nodes; "
+            f"{name} holds the index {end.high}, but valid indices are below {count}; "
             "pass size= if the graph has more"
         )
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch_geometric.nn as pyg
+from torch.nn.utils import parametrize
 
 from ..backends import check_backend
 from ..mask import check_mode
@@ -29,8 +30,8 @@ _FUSED = {
 _STOCK: dict[type, type] = {ours: theirs for theirs, ours in _FUSED.items()}
 _GRAPH_LAYERS = ("torch_geometric.nn.conv.", "torch_geometric.nn.dense.dense_")
 _OUR_ATTRIBUTES = (
-    "_rate", "drop_mode", "backend", "aggregate_first", "_warned", "_templated", "_escapes",
-    "_stores",
+    "message_dropout", "drop_mode", "backend", "_rate", "_warned", "_templated", "_stores",
+    "_filled",
 )  # fmt: skip
 
 
@@ -39,15 +40,32 @@ def _is_convertible(layer: torch.nn.Module) -> bool:
 
 
 def _has_two_orders(layer: torch.nn.Module) -> bool:
-    return issubclass(_FUSED.get(type(layer), type(layer)), (GCNConv, GATConv))
+    base = parametrize.type_before_parametrizations(layer)
+    return issubclass(_FUSED.get(base, base), (GCNConv, GATConv))
+
+
+def _set_class(layer: Any, cls: type) -> None:
+    layer.__dict__.pop("propagate", None)  # PyG binds one when `explain` changes
+    own = type(layer)
+    if parametrize.is_parametrized(layer):  # its properties are on a subclass that torch made
+        cls = type(own.__name__, (cls,), dict(vars(own)))
+    layer.__class__ = cls
 
 
 def _swap_class(layer: Any) -> None:
-    base: Any = type(layer)
-    layer.__dict__.pop("propagate", None)  # PyG binds one when `explain` changes
+    base: Any = parametrize.type_before_parametrizations(layer)
     if base not in _FUSED:
         layer._templated = is_generated(base.propagate)
-    layer.__class__ = _FUSED.get(base) or masked_class(base)
+    _set_class(layer, _FUSED.get(base) or masked_class(base))
+
+
+def _check_names(name: str, layer: torch.nn.Module) -> None:
+    for attribute in () if isinstance(layer, Dropping) else _OUR_ATTRIBUTES:
+        if hasattr(layer, attribute):
+            raise ValueError(
+                f"{_label(name, layer)} has an attribute {attribute} of its own, which converting "
+                "would replace; rename it, or leave the layer out with layers="
+            )
 
 
 def _label(name: str, layer: torch.nn.Module) -> str:
@@ -127,8 +145,9 @@ def convert(
     found = {name: layer for name, layer in model.named_modules() if _is_convertible(layer)}
     chosen = choose_layers(found, layers)
     rates = choose_rates(chosen, message_dropout)
-    if aggregate_first:  # before anything has changed
-        for layer in filter(_has_two_orders, chosen.values()):
+    for name, layer in chosen.items():  # before anything has changed
+        _check_names(name, layer)
+        if aggregate_first and _has_two_orders(layer):
             check_linear(layer)
 
     for name, layer in chosen.items():
@@ -156,20 +175,22 @@ def revert(model: Model) -> Model:
     layers: dict[Any, type] = {}
     for name, layer in model.named_modules():
         if isinstance(layer, Dropping):
-            stock = _STOCK.get(type(layer)) or vars(type(layer)).get("_stock_class")
+            ours = parametrize.type_before_parametrizations(layer)
+            stock = _STOCK.get(ours) or vars(ours).get("_stock_class")
             if stock is None:
                 raise ValueError(f"{_label(name, layer)} has no counterpart in PyG to revert to")
             layers[layer] = stock
 
     for layer, stock in layers.items():
         state = layer.__dict__
-        for name in (*_OUR_ATTRIBUTES, "propagate"):
+        for name in (*_OUR_ATTRIBUTES, *["aggregate_first"] * isinstance(layer, Fused)):
             state.pop(name, None)
         if isinstance(state.get("_cached_edge_index"), FirstGraph):
             state["_cached_edge_index"] = tuple(state["_cached_edge_index"])
         if isinstance(state.get("_cached_adj_t"), FirstGraph):
             state["_cached_adj_t"] = None
-        layer.__class__ = layer.inspector._cls = stock
+        _set_class(layer, stock)
+        layer.inspector._cls = stock
         layer._set_jittable_templates()
         if layer._explain or layer._decomposed_layers > 1:
             layer.propagate = stock._orig_propagate.__get__(layer)  # type: ignore[attr-defined]

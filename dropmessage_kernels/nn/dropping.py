@@ -92,7 +92,9 @@ class Dropping(torch.nn.Module):
     def _draw_mask(self, seed: Seed, sources: int | None, device: torch.device) -> Mask:
         if not self.training:  # rates for the training graph need not fit the one evaluated on
             return KEEP_ALL
-        if seed is None and context.replayed is not None:
+        if seed is None and isinstance(self._rate, float) and self._rate * DRAWS < 0.5:
+            seed = 0  # any will do, and a draw would shift the model's other random numbers
+        elif seed is None and context.replayed is not None:
             seed = context.replayed.next_seed(self, device)
         return read_mask(self._rate, True, self.drop_mode, seed, 0, sources, device)
 

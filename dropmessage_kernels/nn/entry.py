@@ -18,32 +18,43 @@ def cache_names(layer: Any) -> tuple[str, ...]:
     return tuple([name for name in (*layer.__dict__, *layer._buffers) if "cache" in name])
 
 
-def _feature_caches(layer: Any, inputs: list[Any]) -> list[str]:
-    """The attributes that hold propagated features, like SGConv's `_cached_x`: a cache by name,
-    with a row of floats for each node."""
-    found = []
+def _features_in_caches(layer: Any, inputs: list[Any]) -> dict[str, Tensor]:
+    """The attributes that are caches by name, and hold a row of floats for each node."""
+    found = {}
     # The compiler cannot list attributes in torch 2.11.
     for name in layer._stores if torch.compiler.is_dynamo_compiling() else cache_names(layer):
         value = getattr(layer, name, None)
-        if isinstance(value, Tensor) and value.is_floating_point():
+        if isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 1:
             x = next((t for t in inputs if isinstance(t, Tensor) and t.dim() > 1), value)
-            if value.dim() > 1 and value.size(layer.node_dim) == x.size(layer.node_dim):
-                found.append(name)
+            if value.size(layer.node_dim) == x.size(layer.node_dim):
+                found[name] = value
     return found
 
 
-def _without_feature_caches(layer: Any, inputs: list[Any], run: Callable[[], Any]) -> Any:
-    """Each training step needs a new mask, and evaluation must see none."""
-    hidden = {name: getattr(layer, name) for name in _feature_caches(layer, inputs)}
+def _minding_caches(layer: Any, inputs: list[Any], run: Callable[[], Any]) -> Any:
+    """While a layer drops, it must neither find nor leave propagated features, like SGConv's
+    `_cached_x`. What else someone has put under such a name is an input, and stays."""
+    before, drops = _features_in_caches(layer, inputs), layer._drops()
+    hidden = [n for n in before if drops and (n.startswith("_cached_") or n in layer._filled)]
     for name in hidden:
         setattr(layer, name, None)
     try:
         return run()
     finally:
-        for name in _feature_caches(layer, inputs):
-            setattr(layer, name, None)
-        for name, value in hidden.items():
-            setattr(layer, name, value)
+        for name, value in _features_in_caches(layer, inputs).items():
+            if value is not before.get(name) and name not in layer._filled:
+                layer._filled = (*layer._filled, name)
+            if value is not before.get(name) and drops:
+                setattr(layer, name, None)
+        for name in hidden:
+            setattr(layer, name, before[name])
+
+
+def _open_graphs_in(value: Any) -> Any:
+    """A heterogeneous layer takes a dict of graphs."""
+    if not (isinstance(value, dict) and any(isinstance(v, Graph) for v in value.values())):
+        return value
+    return {key: v.edge_index if isinstance(v, Graph) else v for key, v in value.items()}
 
 
 def _open_graph(
@@ -74,14 +85,12 @@ def wrap_forward(forward: Callable[..., Any], names: list[str]) -> Callable[...,
     def on_tensors(self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if context.replayed is not None:
             context.replayed.hops[id(self)] = 0
-        if not self._drops():
-            return forward(self, *args, **kwargs)
+        watches = self._drops() and not torch.compiler.is_compiling()
+        if watches:
+            context.propagated = False
         inputs = [*args, *kwargs.values()]
-        if torch.compiler.is_compiling():
-            return _without_feature_caches(self, inputs, lambda: forward(self, *args, **kwargs))
-        context.propagated = False
-        out = _without_feature_caches(self, inputs, lambda: forward(self, *args, **kwargs))
-        if not context.propagated:
+        out = _minding_caches(self, inputs, lambda: forward(self, *args, **kwargs))
+        if watches and not context.propagated:
             warn(f"{type(self).__name__}.forward did not call propagate, so it dropped nothing")
         return out
 
@@ -89,14 +98,15 @@ def wrap_forward(forward: Callable[..., Any], names: list[str]) -> Callable[...,
 
     @functools.wraps(forward)
     def converted_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        known, positional = None, list(args)
+        known, positional = None, [_open_graphs_in(value) for value in args]
+        kwargs = {name: _open_graphs_in(value) for name, value in kwargs.items()}
         for value in (*args, *kwargs.values()):
             if isinstance(value, (Graph, Shard)):
                 known = _open_graph(self, value, names, positional, kwargs)
             elif is_torch_sparse(value):  # the compiler takes neither that nor a view of it
                 return untraced(self, args, kwargs)
         if known is None:
-            return on_tensors(self, args, kwargs)
+            return on_tensors(self, positional, kwargs)
         outer, context.known = context.known, known
         try:
             return on_tensors(self, positional, kwargs)

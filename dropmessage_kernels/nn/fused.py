@@ -12,13 +12,14 @@ from torch_geometric.nn import MessagePassing
 
 from ..backends.interface import REAL, Call, real_dtype
 from ..distributed import Shard, seed_for
+from ..graph.inputs import is_sparse, read_adjacency
 from ..graph.plan import Plan
 from ..mask import Seed
 from ..ops.linear import gather_reduce
 from ..ops.message import reduce_messages
 from .context import KnownEdges, context
 from .layer_graph import LayerGraph, list_edges, source_side
-from .masked import Masked
+from .masked import CHUNKED, Masked
 from .propagation import REDUCTIONS
 
 _STAGES = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update", "update")
@@ -79,8 +80,18 @@ class Fused(Masked):
         aggregation: Any = self._modules.get("aggr_module")
         reduce = REDUCTIONS.get(type(aggregation))
         usual = x.dim() == 2 and self.node_dim in (0, -2) and x.dtype in REAL
-        unchanged = self._replaced is None and not self._why_pygs_road()
-        if reduce and usual and unchanged and not aggregation._forward_hooks:
+        road, own = self._why_pygs_road(), self.__dict__
+        # Chunks of columns only save memory, unless each has its mask. PyG's product has none.
+        if road == CHUNKED and (not self._drops() or (graph.kind != "edges" and self.fuse)):
+            road = None
+        patched = "message" in own or "aggregate" in own or "update" in own or "edge_update" in own
+        unchanged = self._replaced is None and road is None and not patched
+        if (
+            reduce
+            and usual
+            and unchanged
+            and not (aggregation._forward_hooks or aggregation._forward_pre_hooks)
+        ):
             return reduce
         if graph.shard is not None:
             reason = self.why_unfused() or (
@@ -88,6 +99,13 @@ class Fused(Masked):
             )
             raise NotImplementedError(f"{type(self).__name__} cannot run on a Shard: {reason}")
         return None
+
+    def _with_edge_weight(self, graph: Any, size: Any) -> tuple[Any, Any]:
+        """Where PyG calls `message`, an `edge_weight` takes the place of a matrix's values."""
+        if not is_sparse(graph) or (self.fuse and not self._explain):
+            return graph, size
+        edge_index, _, size = read_adjacency(graph, None)
+        return edge_index, size
 
     def _hop_along(
         self,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
-from torch_geometric.utils import scatter, to_torch_sparse_tensor
+from torch_geometric.utils import coalesce, scatter, to_torch_sparse_tensor
 
 from ..backends.interface import Call
 from ..distributed import seed_for
@@ -83,7 +83,14 @@ class GATConv(Fused, pyg.GATConv):
         if inputs.dim() != 2:
             raise ValueError(f"GATConv takes x of shape [N, F], got {list(inputs.shape)}")
         graph = read_layer_graph(
-            edge_index, x, None, size, self.flow != "source_to_target", 0, self.backend, False
+            edge_index,
+            (inputs, own),
+            None,
+            size,
+            self.flow != "source_to_target",
+            0,
+            self.backend,
+            False,
         )
         plan = _looped(graph.plan, self.add_self_loops)
         hop = self._hop_along(graph, plan, None, self._reduction(inputs, graph), seed, inputs)
@@ -93,7 +100,7 @@ class GATConv(Fused, pyg.GATConv):
             values = read_adjacency(edge_index, None).values  # PyG takes rows as edge features
             edge_attr = values if values is not None and values.dim() > 1 else None
 
-        sent, score_src, score_dst = self._score(inputs, own, plan.targets)
+        sent, received, score_src, score_dst = self._score(inputs, own, plan.targets)
         late = self.aggregate_first and hop.call.mask.seed is not None
         if late:
             sent = inputs.to(sent.dtype)[:, None].expand(-1, self.heads, -1)
@@ -110,7 +117,7 @@ class GATConv(Fused, pyg.GATConv):
             if listed.position is not None:
                 weight = alpha.new_zeros(plan.positions, self.heads)
                 weight = weight.index_copy(0, listed.position, alpha)
-            out = self._send(hop.weighted(weight), (promoted(sent, alpha.dtype), None))
+            out = self._send(hop.weighted(weight), (promoted(sent, alpha.dtype), received))
 
         out = self._combine(out, own, late)
         if not return_attention_weights:
@@ -118,17 +125,17 @@ class GATConv(Fused, pyg.GATConv):
         assert listed is not None
         return out, _as_given(graph.kind, edge_index, plan, listed.edge_index, alpha)
 
-    def _score(self, inputs: Tensor, own: Tensor | None, targets: int) -> tuple[Tensor, ...]:
-        """The sources' features `[N, H, C]`, and both ends' scores `[N, H]`."""
+    def _score(self, inputs: Tensor, own: Tensor | None, targets: int) -> tuple[Any, ...]:
+        """Both ends' features `[N, H, C]`, and their scores `[N, H]`."""
         lin, shape = self.lin, (-1, self.heads, self.out_channels)
         att_src, att_dst = self.att_src, self.att_dst
         sent = promoted((lin or self.lin_src)(inputs).view(shape), att_src.dtype)
         if own is inputs and lin is not None:
-            return sent, *_project(sent, att_src, att_dst)
+            return sent, sent, *_project(sent, att_src, att_dst)
         if own is None:
-            return sent, *_project(sent, att_src), sent.new_zeros(targets, self.heads)
+            return sent, None, *_project(sent, att_src), sent.new_zeros(targets, self.heads)
         received = promoted((lin or self.lin_dst)(own).view(shape), att_dst.dtype)
-        return sent, *_project(sent, att_src), *_project(received, att_dst)
+        return sent, received, *_project(sent, att_src), *_project(received, att_dst)
 
     def _weigh_edges(
         self, hop: Hop, listed: EdgeList, src: Tensor, dst: Tensor, edge_attr: Tensor | None
@@ -182,8 +189,8 @@ def _as_given(kind: str, graph: Any, plan: Plan, edge_index: Tensor, alpha: Any)
     (source, target), shape = edge_index, (plan.targets, plan.sources)
     if kind == "torch_sparse":
         return SparseTensor(row=target, col=source, value=alpha, sparse_sizes=shape)
-    adj_t = to_torch_sparse_tensor(torch.stack([target, source]), alpha, shape, layout=graph.layout)
-    return adj_t, adj_t.values()
+    indices, alpha = coalesce(torch.stack([target, source]), alpha, max(shape))
+    return to_torch_sparse_tensor(indices, alpha, shape, True, graph.layout), alpha
 
 
 class InputGATConv(Dropping):
@@ -223,7 +230,9 @@ class InputGATConv(Dropping):
         check_features(x)
         check_shape(x, "x", (x.shape[0], self.in_channels))
         self._refuse_tracing()
-        graph = read_layer_graph(edge_index, x, None, None, False, 0, self.backend, weighted=False)
+        graph = read_layer_graph(
+            edge_index, (x, x), None, None, False, 0, self.backend, weighted=False
+        )
         plan, score = _looped(graph.plan, self.add_self_loops), x @ self.att.t()
         check_shape(score, "the targets' scores", (plan.targets, self.heads))
         if graph.shard is not None:

@@ -48,7 +48,8 @@ class Normalising(Fused):
             return cache.read(x, self.node_dim), False
         if cache is not None:
             graph, weight = cache if isinstance(cache, (tuple, list)) else (cache, None)
-        read = read_layer_graph(graph, x, weight, None, flipped, self.node_dim, None)
+        sides = (x, x) if self.add_self_loops else x
+        read = read_layer_graph(graph, sides, weight, None, flipped, self.node_dim, None)
         if cache is None and self.cached and read.shard is None:
             setattr(self, name, FirstGraph(read, self._fill(), read.weight_dtype or x.dtype))
         return read, cache is not None
@@ -68,8 +69,13 @@ class Normalising(Fused):
             read, normalised = self._read_cached(x, graph, weight)
             raw = not normalised
         else:
-            flipped = self.flow == "target_to_source"
-            read = read_layer_graph(graph, x, weight, None, flipped, self.node_dim, self.backend)
+            flipped, size = self.flow == "target_to_source", None
+            if weight is not None and not raw:
+                graph, size = self._with_edge_weight(graph, None)
+            sides = (x, x) if raw and self.add_self_loops else x  # loops make any graph square
+            read = read_layer_graph(
+                graph, sides, weight, size, flipped, self.node_dim, self.backend
+            )
         reduce, dtype = self._reduction(x, read), read.weight_dtype
         as_tensor = as_tensor or reduce is None
         if raw:

@@ -137,7 +137,7 @@ def read_layer_graph(
     if isinstance(graph, Shard):
         shard, graph, rows = graph, graph.graph, [None, rows[0]]
     plan = graph._plan
-    if size is not None or rows[0] != plan.sources or rows[1] is not None:
+    if size is not None or rows[0] != plan.sources or rows[1] not in (None, plan.targets):
         _settle_size(rows, size, (plan.sources, plan.targets))
     if (device := plan.edges.edge_index.device) != like.device:
         raise ValueError(f"the graph is on device {device}, but x on {like.device}")

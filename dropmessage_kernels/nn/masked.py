@@ -25,6 +25,7 @@ from .propagation import REDUCTIONS, Arguments, propagate, update_edges
 from .rows import mask_messages, needs_sources, taking_rows
 
 _MACHINERY = ("propagate", "edge_updater", "_collect", "_lift", "_index_select")
+CHUNKED = "decomposed_layers is set"
 _STAGES = ("message", "aggregate", "update")
 
 
@@ -45,9 +46,9 @@ class Masked(Dropping, MessagePassing):
         def __getattr__(self, name: str) -> Any: ...
 
     _templated = True  # stock PyG would run its generated code for this layer
-    _escapes: dict[str, str] = {}  # noqa: RUF012 (never changed in place) stages that cannot be lazy
     _own_machinery: str | None = None
     _stores: tuple[str, ...] = ()  # its caches' names
+    _filled: tuple[str, ...] = ()  # those that its forward has been seen to fill with features
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -85,8 +86,6 @@ class Masked(Dropping, MessagePassing):
             return "explain is on"
         if self._own_machinery is not None:
             return f"it overrides {self._own_machinery}"
-        if self._decomposed_layers > 1:
-            return "decomposed_layers is set"
         if (
             self._propagate_forward_pre_hooks
             or self._propagate_forward_hooks
@@ -100,7 +99,7 @@ class Masked(Dropping, MessagePassing):
             or self._edge_update_forward_hooks
         ):
             return "it has message-passing hooks"
-        return None
+        return CHUNKED if self._decomposed_layers > 1 else None
 
     def _why_not_aggregated(self) -> str | None:
         if type(self).aggregate is not MessagePassing.aggregate or "aggregate" in self.__dict__:
@@ -189,6 +188,14 @@ class Masked(Dropping, MessagePassing):
             context.rows = outer
 
 
+def _as_method(base: type, name: str) -> Any:
+    """A function of `self`, even if the class has a static or a class method."""
+    found = inspect.getattr_static(base, name)
+    if inspect.isfunction(found):
+        return found
+    return lambda self, *args, **kwargs: found.__get__(self, type(self))(*args, **kwargs)
+
+
 @functools.cache
 def masked_class(base: Any) -> type[Masked]:
     """A subclass of any layer, under the same name, that masks its messages."""
@@ -198,7 +205,7 @@ def masked_class(base: Any) -> type[Masked]:
 
     forward = wrap_forward(base.forward, list(inspect.signature(base.forward).parameters)[1:])
     members = {"__reduce_ex__": reduce, "forward": forward, "_stock_class": base}
-    members["message"] = taking_rows(base.message, _masked_result)
+    members["message"] = taking_rows(_as_method(base, "message"), _masked_result)
     return type(base.__name__, (Masked, base), members)
 
 

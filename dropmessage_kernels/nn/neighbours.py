@@ -23,6 +23,8 @@ def _plan_hop(
     weighted = layer._weight_name is not None or (
         is_torch_sparse(graph) and layer.fuse and not layer._explain
     )
+    if weight is not None:
+        graph, size = layer._with_edge_weight(graph, size)
     flipped = layer.flow == "target_to_source"
     read = read_layer_graph(
         graph, x, weight, size, flipped, layer.node_dim, layer.backend, weighted

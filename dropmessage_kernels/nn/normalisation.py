@@ -49,7 +49,7 @@ def normalise(
         return looped, shared[fill, dtype]
     weight = graph.weights_as_tensor(dtype).weight
     if weight is None:
-        weight = x.new_ones(plan.positions, dtype=dtype)
+        weight = torch.ones(plan.positions, dtype=dtype, device=x.device)
     if fill is not None:
         weight = with_loop_weights(plan.edges.edge_index, weight, plan.targets, loops, fill)
     call = Call(looped, KEEP_ALL, backend)

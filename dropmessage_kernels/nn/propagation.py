@@ -14,7 +14,7 @@ from ..graph.inputs import is_sparse, read_adjacency
 from ..mask import Mask
 from .context import KnownEdges, Rows
 from .lazy.algebra import weigh
-from .lazy.placeholders import Eager
+from .lazy.eager import Eager
 from .lazy.recipe import Recipe, can_reduce, recipe_of, reduce_recipe
 from .lazy.session import Ends, Session
 from .lazy.twins import Traced
@@ -137,48 +137,28 @@ def _can_stay(nodes: Tensor, session: Session) -> bool:
     return usual and ordinary and 0 not in nodes.shape
 
 
-def _run(arguments: Arguments, stage: str) -> tuple[Any, Session | None]:
-    """A stage's result, which may be lazy, and the session that knows."""
-    layer = arguments.layer
-    method = getattr(layer, stage)
-    if is_traced():
-        traced = Traced(arguments.ends)
-        keywords = arguments.of(stage, traced)
-        with traced:
-            return method(**keywords), traced
-    if stage not in layer._escapes:
-        session = Eager(arguments.ends)
-        try:
-            keywords = arguments.of(stage, session)
-            with session:
-                out = method(**keywords)
-            if session.escaped is None:
-                return out, session
-        except Exception:
-            if session.escaped is None:
-                raise
-        layer._escapes = {**layer._escapes, stage: session.escaped}
-    layer._note_unfused(layer._escapes[stage])
-    return method(**arguments.of(stage)), None
+def _run(arguments: Arguments, stage: str, session: Session) -> Any:
+    keywords = arguments.of(stage, session)
+    with session:
+        return getattr(arguments.layer, stage)(**keywords)
 
 
-def _finish(session: Session | None, layer: Any, widest: int) -> str | None:
-    """Gathers the values that the layer has kept. Says why one of over `widest` columns was."""
-    if not isinstance(session, Eager):
-        return None
-    session.force_all("it keeps a gathered value")
-    return next((reason for width, reason in session.gathered if width > widest), None)
+def _finish(session: Eager, layer: Any, widest: int) -> str | None:
+    """Says why a value of over `widest` columns was gathered, if one was."""
+    session.finish()
+    layer._note_avoided(session.avoided)
+    width, reason = max(session.gathered, key=lambda found: found[0], default=(0, None))
+    return reason if width > widest else None
 
 
 def update_edges(arguments: Arguments) -> Any:
-    out, session = _run(arguments, "edge_update")
-    if isinstance(session, Eager):
-        session.force(out, "edge_update returns a gathered value")
-        width = out.numel() // max(session.edges, 1) if isinstance(out, Tensor) else 0
-        layer = arguments.layer
-        if (reason := _finish(session, layer, width)) is not None:
-            layer._note_unfused(reason)
-        layer._note_avoided(session.avoided)
+    if is_traced():
+        return _run(arguments, "edge_update", Traced(arguments.ends))
+    session = Eager(arguments.ends)
+    out = _run(arguments, "edge_update", session)
+    width = out.numel() // max(session.edges, 1) if isinstance(out, Tensor) else 0
+    if (reason := _finish(session, arguments.layer, width)) is not None:
+        arguments.layer._note_unfused(reason)
     return out
 
 
@@ -217,35 +197,45 @@ def _aggregate_built(arguments: Arguments, messages: Any, mask: Mask, reduce: st
     return layer.aggregate(masked, **arguments.of("aggregate"))
 
 
-def _why_gathered(session: Session) -> str:
-    if not isinstance(session, Eager):
-        return "of an operation that dm.explain names"
-    if not session.gathered:
-        return "its message is computed from no floating-point node tensor"
-    return max(session.gathered, key=lambda found: found[0])[1]
+def _traced_message(arguments: Arguments, reduce: str | None) -> tuple[Any, str | None]:
+    session = Traced(arguments.ends)
+    messages = _run(arguments, "message", session)
+    recipe = session.recipe(messages)
+    if recipe is None:
+        return messages, "of an operation that dm.explain names"
+    reason = _why_not_reduced(arguments, recipe, reduce)
+    return recipe if reason is None else messages, reason
+
+
+def _eager_message(arguments: Arguments, reduce: str | None) -> tuple[Any, str | None]:
+    session = Eager(arguments.ends)
+    messages = _run(arguments, "message", session)
+    node = session.node(messages)
+    if node is None:
+        reason = _finish(session, arguments.layer, 0)
+        return messages, reason or "its message is computed from no floating-point node tensor"
+    del messages  # any lazy value that is left, the layer has kept, and may ask for its gradient
+    reason = _why_not_reduced(arguments, node.recipe, reduce)
+    if reason is None and not session.kept():
+        return node.recipe, _finish(session, arguments.layer, node.recipe.width - 1)
+    reason = reason or "it keeps a gathered value"
+    (messages,) = session.gather_family([node], reason)
+    session.finish()
+    return messages, reason
 
 
 def propagate(arguments: Arguments, mask: Mask) -> Any:
     layer = arguments.layer
     reduce = None if layer._why_not_aggregated() else REDUCTIONS[type(layer.aggr_module)]
-    messages, session = _run(arguments, "message")
-    recipe = None if session is None else session.recipe(messages)
-    reason = None if recipe is None else _why_not_reduced(arguments, recipe, reduce)
-    if recipe is not None and reason is None:
+    # A recipe or a built matrix, and why an edges x columns tensor was built on the way.
+    messages, reason = (_traced_message if is_traced() else _eager_message)(arguments, reduce)
+    if isinstance(messages, Recipe):
         assert reduce is not None
-        out = _reduce(arguments, recipe, mask, reduce)
-        del messages
-        reason = _finish(session, layer, recipe.width - 1)
-        if reason is None:
-            layer._note_fused(arguments.ends.count, out, layer.node_dim)
+        out = _reduce(arguments, messages, mask, reduce)
     else:
-        if session is not None:
-            session.force(messages, reason or "its message is not one tensor")
-            _finish(session, layer, 0)
-            reason = reason or _why_gathered(session)
         out = _aggregate_built(arguments, messages, mask, reduce)
-    if reason is not None:
+    if reason is None:
+        layer._note_fused(arguments.ends.count, out, layer.node_dim)
+    else:
         layer._note_unfused(reason)
-    if isinstance(session, Eager):
-        layer._note_avoided(session.avoided)
     return layer.update(out, **arguments.of("update"))

@@ -39,6 +39,20 @@ class Recipe(NamedTuple):
     def shape(self, edges: int) -> tuple[int, ...]:
         return (*self.columns[: self.axis], edges, *self.columns[self.axis :])
 
+    def aliased(self) -> "Recipe":
+        """With a view of each tensor in its place."""
+
+        def alias(values: Any) -> list[Any]:
+            return [
+                value.view_as(value) if isinstance(value, Tensor) else value for value in values
+            ]
+
+        gate, other = (
+            self.gate and Gate(*alias(self.gate)),
+            self.other and Terms(*alias(self.other)),
+        )
+        return Recipe(Terms(*alias(self.value)), *self[1:4], gate, alias([self.weight])[0], other)
+
     def tensors(self) -> list[Tensor]:
         value, _, _, _, gate, weight, other = self
         found = (*value, *(() if gate is None else gate[:3]), weight, *(other or ()))
@@ -97,7 +111,8 @@ def _for_kernel(recipe: Recipe, heads: int) -> tuple[Terms, Gate, Terms]:
     terms: Any = [
         t if t is None else shaped(t, columns) for t in (*recipe.value, *gate[:3], *other)
     ]
-    return Terms(*terms[:3]), Gate(*terms[3:6], *gate[3:]), Terms(*terms[6:])
+    gated = Gate(terms[3], terms[4], terms[5], gate.above, gate.below)
+    return Terms(*terms[:3]), gated, Terms(*terms[6:])
 
 
 def _is_source(terms: Terms) -> bool:

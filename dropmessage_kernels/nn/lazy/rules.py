@@ -19,9 +19,6 @@ Result = Recipe | Tensor | None
 Rule = Callable[..., Result]
 RULES: dict[str, Rule] = {}
 
-VIEWS = ("view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze", "__getitem__")
-"""Their result shares memory with their argument."""
-
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
@@ -36,7 +33,7 @@ def _keeps_all(index: Any) -> bool:
     return whole or index is None or index is Ellipsis
 
 
-@_rule(*VIEWS)
+@_rule("view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze", "__getitem__")
 def _view(session: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Result:
     if not isinstance(x, Recipe) or any(isinstance(a, (torch.dtype, Tensor, Recipe)) for a in args):
         return None
@@ -51,7 +48,8 @@ def _view(session: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Result:
 
 @_rule("to", "float", "double", "half", "bfloat16", "type_as", "contiguous")
 def _cast(session: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Result:
-    if not isinstance(x, Recipe) or "copy" in kwargs or "memory_format" in kwargs:
+    copies = "copy" in kwargs or sum([isinstance(value, bool) for value in args]) > 1
+    if not isinstance(x, Recipe) or copies or "memory_format" in kwargs:
         return None
     probe = x.tensors()[0].new_empty(0)
     others = [a.tensors()[0] if isinstance(a, Recipe) else a for a in args]
@@ -181,7 +179,8 @@ def _sum(
     if kwargs or x.axis != 0 or rank < 2 or not isinstance(dim, int) or dim not in (-1, rank - 1):
         return None
     if x.is_sum:
-        return algebra.map_last_axis(x, lambda nodes: nodes.sum(-1, keepdim))
+        summed = algebra.map_last_axis(x, lambda nodes: nodes.sum(-1, keepdim))
+        return None if summed is None else session.gather(summed)
     heads = math.prod(x.columns[:-1])
     if not session.can_plan or (x.weight is not None and heads % x.weight.shape[1]):
         return None

@@ -79,12 +79,5 @@ class Session(TorchFunctionMode):
         """Stands for the rows of `nodes` at each edge's "source" or "target"."""
         raise NotImplementedError
 
-    def recipe(self, value: Any) -> Recipe | None:
-        """What a value stands for, if it is still lazy."""
-        raise NotImplementedError
-
     def shape_after(self, view: Any, recipe: Recipe, args: Any, kwargs: Any) -> tuple[int, ...]:
         raise NotImplementedError
-
-    def force(self, value: Any, reason: str) -> None:
-        """Makes an ordinary tensor of a lazy value, or of those in a tuple, a list or a dict."""

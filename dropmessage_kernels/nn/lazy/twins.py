@@ -60,6 +60,7 @@ class Traced(Session):
         return self._pair(nodes.index_select(node_dim, index), recipe_of(nodes, end, node_dim))
 
     def recipe(self, value: Any) -> Recipe | None:
+        """What a value stands for, if that still holds."""
         for twin, recipe, writes in self._twins:
             if value is twin:
                 unchanged = writes is not None and _count_writes(twin, recipe) == writes
