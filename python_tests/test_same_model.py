@@ -334,6 +334,8 @@ def test_an_inferred_size_that_is_not_square(name):
     edges[0, 0], edges[1] = NODES - 1, edges[1] % 5
     graph = EdgeIndex(edges).sort_by("col")[0].fill_cache_()
     assert_same(ours(x, graph), stock(x, graph))
+    if name == "GAT":
+        assert_same(ours((x, None), graph), stock((x, None), graph))
 
 
 def test_a_rate_that_rounds_to_0_leaves_other_dropout_as_it_is():

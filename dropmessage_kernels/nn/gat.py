@@ -13,7 +13,7 @@ from ..backends.interface import Call
 from ..distributed import seed_for
 from ..eager import is_eager
 from ..graph.form import Form, Loops
-from ..graph.inputs import check_shape, is_sparse, read_adjacency
+from ..graph.inputs import check_shape, is_edge_index, is_sparse, read_adjacency
 from ..graph.plan import Plan
 from ..mask import Seed
 from ..ops.arguments import check_features
@@ -82,6 +82,8 @@ class GATConv(Fused, pyg.GATConv):
         inputs, own = (x, x) if isinstance(x, Tensor) else x
         if inputs.dim() != 2:
             raise ValueError(f"GATConv takes x of shape [N, F], got {list(inputs.shape)}")
+        if own is None and size is None and self.add_self_loops and is_edge_index(edge_index):
+            size = (len(inputs), max(len(inputs), edge_index.num_cols or 0))  # loops add targets
         graph = read_layer_graph(
             edge_index,
             (inputs, own),

@@ -67,7 +67,10 @@ class Arguments:
         self.values.update(size_i=size_i, size_j=size_j, dim_size=size_i)
         # Aggregating holds the targets to size_i. Nothing but a gather holds the sources to theirs.
         targets = size_i if "aggregate" in stages else size[i]
-        self.ends = Ends(edge_index, i == 0, size[j], targets, layer.backend, known)
+        # Under target_to_source, PyG's generated code gathers a pair's sides against their sizes.
+        crossed = layer._templated and i == 0 and None not in size and size[0] != size[1]
+        sources = None if crossed else size[j]
+        self.ends = Ends(edge_index, i == 0, sources, targets, layer.backend, known)
 
     def _find_nodes(self, name: str, data: Any, size: list[int | None], end: int) -> None:
         if isinstance(data, (tuple, list)):
