@@ -82,8 +82,7 @@ class GatedPass {
   template <bool kEdgeTerms>
   DM_INLINE void prefetch_edge(int64_t slot) const {
     if (slot >= m_.csr.slots) return;
-    const auto request = [&](const T* row)
-                             __attribute__((always_inline)) { prefetch_row(row, panel_.columns); };
+    const auto request = [&](const T* row) DM_ALWAYS { prefetch_row(row, panel_.columns); };
     const int32_t index = m_.csr.index[slot], position = m_.csr.position[slot];
     if (m_.x && !stage_.fetches_rows()) request((op_.value.node ? value_ : gate_).node.row(index));
     if (op_.gate.node && op_.gate.node != m_.x) request(gate_.node.row(index));

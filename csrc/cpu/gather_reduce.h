@@ -91,13 +91,14 @@ class GatherPass {
     }
   }
 
-  template <bool kMasked, int kBytes = 16>
+  template <bool kMasked, int kBytes = kFewestBytes<T>>
   void run_narrow() {
     if constexpr (kBytes < kNarrowBytes) {
       constexpr int kNext = kBytes + min(kBytes, DM_VECTOR_BYTES);
       if (panel.columns * sizeof(Real) > kBytes) return run_narrow<kMasked, kNext>();
     }
-    while (batch.advance()) sum_narrow<T, kBytes, kMasked>(batch, stage, sink_);
+    const NarrowSum<T, kBytes, kMasked> sum(m_, batch, stage, sink_);
+    while (batch.advance()) sum.run();
   }
 
   // Covers the panel from `column` on with tiles of kVectors, and the rest with a narrower one.

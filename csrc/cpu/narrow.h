@@ -13,84 +13,145 @@ namespace {
 
 constexpr int kNarrowBytes = kCacheLine;
 
+// Only float32 has kernels for less than a vector.
+template <class T>
+constexpr int kFewestBytes = sizeof(T) == sizeof(float) ? 16 : DM_VECTOR_BYTES;
+
 // A row of sums has at most kBytes.
 template <class T, int kBytes, bool kMasked>
-__attribute__((noinline)) void sum_narrow(const Batch& batch, Stage<T>& stage,
-                                          const Sink<T>& sink) {
+class NarrowSum {
+ public:
+  NarrowSum(const DmMessages& m, const Batch& batch, Stage<T>& stage, const Sink<T>& sink)
+      : batch_(batch),
+        stage_(stage),
+        sink_(sink),
+        far_(m.csr.nodes * m.heads * m.head_width * sizeof(T) > kNearBytes) {}
+
+  // Stages and sums the batch.
+  __attribute__((noinline)) void run() const {
+    stage_.prepare_rows(batch_);
+    if (!kMasked && batch_.edges >= kLongRun * batch_.run_count) return sum_long_runs();
+    alignas(kCacheLine) Sums sums;
+    sum_all(sums);
+    write_runs(sums);
+  }
+
+ private:
   using Real = RealOf<T>;
   using V = Vec<Real>;
   using Ints = Vec<IntOf<T>>;
-  constexpr int kVectors = ceil_div(kBytes, DM_VECTOR_BYTES), kStep = kLanes<Real>;
-  constexpr int kLastColumn = kShortLoadColumns<kBytes, T> - 1;
-  const int edges = batch.edges, run_count = batch.run_count;
-  stage.prepare_rows(batch);
-
-  // All ones, except at a row's first two edges.
-  alignas(kCacheLine) IntOf<T> continues[kBatchEdges + kStep];
-  DM_UNROLL
-  for (int e = 0; e < kBatchEdges; e += kStep) store(continues + e, ~Ints{});
-  for (int r = 0; r < run_count; ++r) memset(continues + batch.runs[r].begin, 0, 2 * sizeof(Real));
+  static constexpr int kVectors = ceil_div(kBytes, DM_VECTOR_BYTES), kStep = kLanes<Real>;
+  static constexpr int kLongRun = 24;            // edges that repay a mispredicted branch
+  static constexpr size_t kNearBytes = 1 << 20;  // of an x that stays in the L2 cache
 
   // Zeros, then the running sum after each edge.
-  alignas(kCacheLine) Real sums[1 + kBatchEdges][kBytes / sizeof(Real)];
-  memset(sums[0], 0, kBytes);
-  V running[2][kVectors] = {};
-  int64_t next = 0;
-  const auto add_pair = [&]() __attribute__((always_inline)) {
-    DM_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int64_t e = next + i;
-      prefetch(stage.row[e + kPrefetchEdges]);
-      prefetch(stage.row[e + kPrefetchEdges] + kLastColumn);
-      const T* from = stage.row[e];
-      const V weight = splat(stage.weight[e]);
-      const Ints carried = splat(continues[e]);
-      DM_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const V x = load_short<kBytes>(from + v * kStep);
-        V& sum = running[i][v];
-        sum = V(Ints(sum) & carried);
-        sum = kMasked ? add_kept(stage.keep[0][e], v * kStep, sum, x, weight) : sum + x * weight;
-        memcpy(sums[e + 1] + v * kStep, &sum, kBytes / kVectors);
-      }
-    }
-    next += 2;
-  };
-  // Philox keeps the arithmetic units busy and the sum the load units, so they run interleaved:
-  // one group of edges is summed while the next one's mask is drawn.
-  for (int drawn = 0; drawn < edges; drawn += kDrawEdges) {
-    stage.prefetch_slots(batch, drawn);
-    if (kMasked) {
-      stage.draw(batch, drawn, [&]() __attribute__((always_inline)) {
-        if (next == drawn) return;
-        DM_UNROLL
-        for (int i = 0; i < kDrawEdges; i += 2 * Philox::kPauses) add_pair();
-      });
-    }
-    while (next < drawn) add_pair();
-  }
-  while (next < edges) add_pair();
+  using Sums = Real[1 + kBatchEdges][kBytes / sizeof(Real)];
 
-  const auto sum_of = [&](int r, int v) {
-    const Run run = batch.runs[r];
-    const auto after = [&](int end) {
-      return load_short<kBytes>(sums[end & -(end > run.begin)] + v * kStep);
-    };
-    return after(run.end) + after(run.end - 1);
-  };
-  int r = 0;
-  const auto write_run = [&] {
-    V sum[kVectors];
+  // `stage` and `far` are the members, held where no store can change them.
+  static DM_INLINE void add_edge(const Stage<T>& stage, bool far, int64_t e, V (&sum)[kVectors]) {
+    if (far) {
+      const T* ahead = stage.row[e + kPrefetchEdges];
+      prefetch(ahead);
+      prefetch(ahead + kBytes / sizeof(Real) - 1);
+    }
+    const T* from = stage.row[e];
+    const V weight = splat(stage.weight[e]);
     DM_UNROLL
-    for (int v = 0; v < kVectors; ++v) sum[v] = sum_of(r, v);
-    sink.write_run(r++, 0, sum);
-  };
-  // Only the first and the last run can be part of a row.
-  write_run();
-  r += sink.output.template write_rows<kVectors>(batch.runs[0].row + 1, run_count - 2,
-                                                 [&](int i, int v) { return sum_of(i + 1, v); });
-  while (r < run_count) write_run();
-}
+    for (int v = 0; v < kVectors; ++v) {
+      const V x = load_short<kBytes>(from + v * kStep);
+      sum[v] =
+          kMasked ? add_kept(stage.keep[0][e], v * kStep, sum[v], x, weight) : sum[v] + x * weight;
+    }
+  }
+
+  DM_INLINE void sum_all(Sums& sums) const {
+    Stage<T>& stage = stage_;
+    const int edges = batch_.edges;
+    // All ones, except at a row's first two edges.
+    alignas(kCacheLine) IntOf<T> continues[kBatchEdges + kStep];
+    DM_UNROLL
+    for (int e = 0; e < kBatchEdges; e += kStep) store(continues + e, ~Ints{});
+    for (int r = 0, runs = batch_.run_count; r < runs; ++r) {
+      memset(continues + batch_.runs[r].begin, 0, 2 * sizeof(Real));
+    }
+    memset(sums[0], 0, kBytes);
+
+    V running[2][kVectors] = {};
+    int64_t next = 0;
+    const auto add_pair = [&, far = kMasked || far_]() DM_ALWAYS {
+      DM_UNROLL
+      for (int i = 0; i < 2; ++i, ++next) {
+        DM_UNROLL
+        for (V& sum : running[i]) sum = V(Ints(sum) & continues[next]);
+        add_edge(stage, far, next, running[i]);
+        DM_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const V sum = running[i][v];
+          memcpy(sums[next + 1] + v * kStep, &sum, kBytes / kVectors);
+        }
+      }
+    };
+    // Philox keeps the arithmetic units busy and the sum the load units, so they run interleaved:
+    // one group of edges is summed while the next one's mask is drawn.
+    const int rows = ceil_div(batch_.run_count, max(ceil_div(edges, kDrawEdges), 1));
+    for (int drawn = 0, row = batch_.runs[0].row; drawn < edges; drawn += kDrawEdges) {
+      stage.prefetch_slots(batch_, drawn);
+      row = sink_.output.prefetch_rows(row, rows);
+      if (kMasked) {
+        stage.draw(batch_, drawn, [&]() DM_ALWAYS {
+          if (next == drawn) return;
+          DM_UNROLL
+          for (int i = 0; i < kDrawEdges; i += 2 * Philox::kPauses) add_pair();
+        });
+      }
+      while (next < drawn) add_pair();
+    }
+    while (next < edges) add_pair();
+  }
+
+  DM_INLINE void write_runs(const Sums& sums) const {
+    const Run* const runs = batch_.runs;
+    const auto sum_of = [&](int r, int v) {
+      const Run run = runs[r];
+      const auto after = [&](int end) {
+        return load_short<kBytes>(sums[end & -(end > run.begin)] + v * kStep);
+      };
+      return after(run.end) + after(run.end - 1);
+    };
+    for (int r = 0; r < batch_.run_count; ++r) {
+      if (r == 1) {  // only the first and the last run can be part of a row
+        r += sink_.output.template write_rows<kVectors>(
+            runs[1].row, batch_.run_count - 2, [&](int i, int v) { return sum_of(i + 1, v); });
+      }
+      V sum[kVectors];
+      DM_UNROLL
+      for (int v = 0; v < kVectors; ++v) sum[v] = sum_of(r, v);
+      sink_.write_run(r, 0, sum);
+    }
+  }
+
+  // The same sums, from a loop for each run.
+  DM_INLINE void sum_long_runs() const {
+    const Stage<T>& stage = stage_;
+    const bool far = far_;
+    for (int e = 0; e < batch_.edges; e += kDrawEdges) stage.prefetch_slots(batch_, e);
+    for (int r = 0; r < batch_.run_count; ++r) {
+      V sum[kVectors] = {}, other[kVectors] = {};
+      int64_t e = batch_.runs[r].begin;
+      const int end = batch_.runs[r].end;
+      for (; e + 1 < end; e += 2) add_edge(stage, far, e, sum), add_edge(stage, far, e + 1, other);
+      if (e < end) add_edge(stage, far, e, sum);
+      DM_UNROLL
+      for (int v = 0; v < kVectors; ++v) sum[v] += other[v];
+      sink_.write_run(r, 0, sum);
+    }
+  }
+
+  const Batch& batch_;
+  Stage<T>& stage_;
+  const Sink<T>& sink_;
+  const bool far_;
+};
 
 }  // namespace
 }  // namespace dm

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "parallel.h"
+#include "prefetch.h"
 #include "schedule.h"
 #include "softmax.h"
 
@@ -105,6 +106,18 @@ class Output {
       write_all([this](int32_t row, int64_t column, V sum) { return finished(row, column, sum); });
     }
     return count;
+  }
+
+  // Requests up to `count` rows of the output and the residual. Returns the row after them.
+  DM_INLINE int32_t prefetch_rows(int32_t first, int count) const {
+    const DmCsr& csr = op_.messages.csr;
+    const int64_t end = min(int64_t{first} + count, csr.rows);
+    for (int64_t at = first * width_; at < end * width_; at += kCacheLine / sizeof(T)) {
+      prefetch(static_cast<const T*>(op_.out) + at);
+      if (op_.residual) prefetch(static_cast<const T*>(op_.residual) + at);
+    }
+    prefetch(csr.ptr + min(end + kBatchEdges, csr.rows));
+    return int32_t(end);
   }
 
   DM_INLINE void write_winner(int32_t row, int64_t column, Vec<IntOf<T>> winner) const {

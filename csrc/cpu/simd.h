@@ -39,15 +39,12 @@ DM_INLINE Floats load(const BFloat* from) { return Floats(widen(load_bytes<Short
 
 // A load that reaches into a further cache line waits for it, needed or not. So there are two
 // shorter loads, whose other lanes hold anything.
-template <int kBytes, class T>
-constexpr int kShortLoadColumns =
-    (sizeof(T) == 2 ? max(kBytes, DM_VECTOR_BYTES) : kBytes) / sizeof(RealOf<T>);
 
 // The lanes of the first kBytes.
 template <int kBytes, class T>
 DM_INLINE auto load_short(const T* from) {
 #if DM_VECTOR_BYTES > 16
-  if constexpr (kShortLoadColumns<kBytes, T> < kLanes<RealOf<T>>) {
+  if constexpr (kBytes < DM_VECTOR_BYTES) {
     return Vec<T>(load_low<kBytes>(from));
   } else
 #endif

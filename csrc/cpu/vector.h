@@ -8,7 +8,12 @@
 #include <stdint.h>
 #include <string.h>
 
-#define DM_INLINE inline __attribute__((always_inline))
+#ifdef __OPTIMIZE__
+#define DM_ALWAYS __attribute__((always_inline))
+#else
+#define DM_ALWAYS  // it would only slow the compiler down
+#endif
+#define DM_INLINE inline DM_ALWAYS
 #define DM_UNROLL _Pragma("GCC unroll 16")
 
 namespace dm {
