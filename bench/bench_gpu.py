@@ -11,7 +11,10 @@ from dropmessage_kernels import backends
 
 from .bench_op import Load
 from .contenders import Contenders, P
+from .cusparse import torchs_cusparse
 from .race import Race, Step
+from .sampling import BATCHES, small_graph
+from .sparse_peers import SparsePeers
 
 BACKENDS = ("cuda", "triton")
 DTYPES = ("float32", "bfloat16")
@@ -34,12 +37,10 @@ _COPIES_OF_MESSAGES = 4  # that the unfused step holds at once, at most
 
 
 @pytest.fixture
-def runs_on(device: torch.device, pytestconfig: pytest.Config) -> dict[str, str]:
+def runs_on(device: torch.device, gpu_or_trial: None) -> dict[str, str]:
     """What runs each back end's benchmarks. A trial on the CPU goes through the same code."""
     if device.type == "cuda":
         return {name: name for name in BACKENDS if backends.why_not(name, device) is None}
-    if pytestconfig.getoption("shrink") == 1:
-        pytest.skip("needs --device cuda, or --shrink for a trial")
     return dict.fromkeys(BACKENDS, "cpu")
 
 
@@ -48,14 +49,19 @@ def _repeats(contenders: Contenders) -> int:
     return 10 if contenders.x.is_cuda and len(contenders.work.weight) < 10**7 else 1
 
 
+def _ours_and_products(contenders: SparsePeers, runs_on: dict[str, str]) -> dict[str, Step]:
+    has_cusparse = contenders.x.is_cuda and torch.version.hip is None
+    steps = {label: contenders.fused(backend) for label, backend in runs_on.items()}
+    return steps | contenders.products(torchs_cusparse() if has_cusparse else None)
+
+
 @pytest.mark.parametrize(("name", "width", "dtype"), CELLS)
 def bench_gpu(
     race: Race, load: Load, runs_on: dict[str, str], name: str, width: int, dtype: str
 ) -> None:
-    contenders = Contenders(load(name), width, dtype)
+    contenders = SparsePeers(load(name), width, dtype)
     x, edges = contenders.x, len(load(name).weight)
-    steps = {label: contenders.fused(backend) for label, backend in runs_on.items()}
-    steps |= contenders.spmm()
+    steps = _ours_and_products(contenders, runs_on)
     needed = (_COPIES_OF_MESSAGES * edges + 8 * len(x)) * width * x.itemsize
     if not x.is_cuda or needed < 0.7 * torch.cuda.mem_get_info(x.device)[1]:
         steps |= contenders.unfused(compiled=False)
@@ -69,6 +75,15 @@ def bench_gpu(
     race(steps, rounds=5, repeats=_repeats(contenders), **contenders.facts)
 
 
+@pytest.mark.parametrize("width", [16, 128])
+@pytest.mark.parametrize("size", BATCHES)
+def bench_small(race: Race, load: Load, runs_on: dict[str, str], size: str, width: int) -> None:
+    """Kept graphs so small that the host sets the wall time."""
+    contenders = SparsePeers(small_graph(load("ogbn-arxiv"), size), width, "float32")
+    steps = _ours_and_products(contenders, runs_on) | contenders.unfused(compiled=False)
+    race(steps, repeats=_repeats(contenders), **contenders.facts)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("width", "dtype"), [(128, "float32"), (128, "bfloat16"), (16, "float32")])
 @pytest.mark.parametrize("name", ["ogbn-arxiv", "10M"])
@@ -76,6 +91,8 @@ def bench_sweep(
     race: Race, load: Load, runs_on: dict[str, str], name: str, width: int, dtype: str, backend: str
 ) -> None:
     """Changes one launch parameter at a time."""
+    if backend not in runs_on:
+        pytest.skip(str(backends.why_not(backend, load(name).weight.device)))
     contenders = Contenders(load(name), width, dtype)
     default: Any = backends.LOADERS[backend](contenders.x.device) if contenders.x.is_cuda else None
     steps = {"default": contenders.fused(runs_on[backend])}

@@ -29,6 +29,8 @@ _DECLARED = {
     "DmNarrow": "P values; q value_bytes ends count; P narrow; q compare; P result",
     "DmSort": "P row node; q rows edges loops ordered; P ptr index position id",
     "DmWeigh": "P ptr index position; q rows slots; P weight of_row of_node; q real_bytes; P out",
+    "DmPlan": "P edge_index; q value_bytes edges sources targets flipped transposed loops "
+    "gcn mean; P csr",
     "DmCuda": "P stream; q device; P segments; q segment_count; P hubs; q hub_count; "
     "P piece_value piece_winner piece_peak piece_total; q warps lanes",
 }
@@ -42,8 +44,9 @@ FUNCTIONS = {
     "sort": "DmSort",
     "weigh": "DmWeigh",
     "attention_gradient": "DmAttentionGradient",
+    "plan": "DmPlan",
 }
-"""Each takes its struct, then DmCpu or DmCuda. Only the CPU library has the last four."""
+"""Each takes its struct, then DmCpu or DmCuda. The CUDA library has only the first three."""
 
 
 def fields(name: str) -> dict[str, str]:
@@ -73,3 +76,4 @@ GATED = _layout("DmGated", without=("messages",))
 ATTENTION_GRADIENT = _layout("DmAttentionGradient", without=("messages", "forward"))
 CPU, CUDA = _layout("DmCpu"), _layout("DmCuda")
 NARROW, SORT, WEIGH = _layout("DmNarrow"), _layout("DmSort"), _layout("DmWeigh")
+PLAN = _layout("DmPlan")
