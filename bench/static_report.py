@@ -30,7 +30,7 @@ import dropmessage_kernels as dm
 from dropmessage_kernels import backends
 from dropmessage_kernels.backends.interface import Call
 from dropmessage_kernels.backends.triton import INTERPRETED, Triton
-from dropmessage_kernels.ops.arguments import read_graph, read_mask
+from dropmessage_kernels.mask import DRAWS, Mask
 from dropmessage_kernels.ops.gated import Gate, Terms, gated_dot, gated_sum
 
 from . import amdgcn
@@ -157,8 +157,7 @@ def forward_and_backward(name: str, dtype: str, backend: str) -> None:
         score = torch.zeros(x.shape[:2])
         out = dm.drop_attention(x, graph, score, score, backend=backend)
     elif name.startswith("gated"):
-        plan, _ = read_graph(graph, None, x)
-        call = Call(plan, read_mask(0.5, True, "message", 0, 0, plan.sources, x.device), backend)
+        call = Call(graph._plan, Mask(seed=0, threshold=DRAWS // 2), backend)
         if name == "gated sum":  # GINE's messages
             terms = Terms(source=x, edge=x.new_zeros(graph.num_edges, 1, 128, requires_grad=True))
             out = gated_sum(call, terms, gate=Gate(*terms, below=0))

@@ -1,6 +1,7 @@
 """The parts of the GPU benchmarks that can be checked without a GPU."""
 
 import ctypes
+import functools
 import json
 import shutil
 import subprocess
@@ -137,3 +138,20 @@ def test_a_released_record_keeps_its_figures_beside_device_times(tmp_path):
         "| 2.0 | 4.0 | 0.50 | not run | not run | not run | A @ x, int32 | 4,000 | 5,000 |"
     )
     assert "| 0.25 | 1.50 | not run | not run | CSR_ALG2 |" in tables["gpu, device time"]
+
+
+def test_the_static_report_reaches_each_kernel_that_it_names(monkeypatch):
+    pytest.importorskip("triton")
+    from bench import static_report
+
+    def first_launch(name):
+        launches = []
+        monkeypatch.setattr(
+            static_report.Compiler, "_launch", lambda _, kernel, *a, **k: launches.append(kernel)
+        )
+        run = functools.partial(static_report.forward_and_backward, name, "float32")
+        static_report.compile_triton(static_report.Compiler(), run)
+        return launches[0].fn.__name__
+
+    for name, cuda_name in static_report.KERNELS.items():
+        assert first_launch(name) == cuda_name.partition("<")[0]
