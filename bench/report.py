@@ -48,6 +48,8 @@ def _cell(record: Record) -> Row:
 def _spmm(r: Record) -> list[Row]:
     fused, plain = _time(r, "fused"), _time(r, "spmm")
     times = {"fused, ms": _ms(fused), "plain SpMM, ms": _ms(plain), "ratio": f"{fused / plain:.2f}"}
+    if "p = 0" in r["seconds"]:
+        times["ratio at p = 0"] = f"{r['seconds']['p = 0'] / plain:.2f}"
     return [_cell(r) | times | {"fastest SpMM": str(fastest(r, "spmm")).partition(": ")[2]}]
 
 

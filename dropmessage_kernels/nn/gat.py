@@ -98,6 +98,10 @@ class GATConv(Fused, pyg.GATConv):
         hop = self._hop_along(graph, plan, None, self._reduction(inputs, graph), seed, inputs)
         if self.lin_edge is None:
             edge_attr = None
+        elif graph.kind == "torch_sparse" and self.add_self_loops:
+            raise NotImplementedError(
+                "like PyG's, GATConv cannot add self-loops to a SparseTensor with edge features"
+            )
         elif edge_attr is None and is_sparse(edge_index):
             values = read_adjacency(edge_index, None).values  # PyG takes rows as edge features
             edge_attr = values if values is not None and values.dim() > 1 else None
