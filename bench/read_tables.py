@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """The time to read edges with text ids, against pyarrow's own read and dictionary encoding.
 
 python -m bench.read_tables

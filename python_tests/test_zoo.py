@@ -122,6 +122,13 @@ def dense_case(name):
     return dm.convert(layer, 0.3, verbose=False), inputs
 
 
+def large_allocations(*arguments):
+    """Of a quarter of the bytes of a message matrix, or more."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run(*arguments)
+    return [e.name for e in profile.function_events if e.self_cpu_memory_usage >= EDGES * WIDTH]
+
+
 @pytest.mark.parametrize("name", MUST_FUSE)
 def test_no_message_matrix_is_allocated(name):
     layer, inputs = dense_case(name)
@@ -130,6 +137,7 @@ def test_no_message_matrix_is_allocated(name):
         run(layer, inputs)
     large = [size for size in allocations.sizes if size >= EDGES * WIDTH // 4]
     assert len(large) == ("edge_attr" in inputs)  # its gradient
+    assert len(large_allocations(layer, inputs)) == len(large)  # a mode cannot see into our ops
 
 
 @pytest.mark.parametrize("name", ["LEConv", "GATv2Conv", "TransformerConv", "Bonds"])
@@ -140,7 +148,4 @@ def test_the_compiler_removes_the_gathers(name):
     torch.compiler.reset()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     assert_close(run(layer, inputs, compiled), run(layer, inputs))
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        run(layer, inputs, compiled)
-    large = [e.name for e in profile.function_events if e.self_cpu_memory_usage >= EDGES * WIDTH]
-    assert len(large) == ("edge_attr" in inputs), large
+    assert len(large_allocations(layer, inputs, compiled)) == ("edge_attr" in inputs)

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """`dropmessage predict`: a saved run applied to other tables, with nothing fitted again."""
 
 from dataclasses import fields, replace

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """One CSV, TSV or Parquet file, and errors that name its rows and columns."""
 
 import copy

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """Dictionary encoding of many ids, in a time that grows with their number and no faster.
 
 One hash table of a million texts misses the cache several times for each cell. So the cells are

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """Which columns are the ids and the ends of edges. A guess is made only if no other would fit."""
 
 import re

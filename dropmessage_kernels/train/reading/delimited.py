@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """A text file's rows and cells, from pyarrow's CSV parser."""
 
 import bz2

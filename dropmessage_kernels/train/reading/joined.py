@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """A user's tables joined by node id: the edges as numbers, and each table with one row a node."""
 
 from collections.abc import Sequence

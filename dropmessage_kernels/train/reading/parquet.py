@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """A Parquet file's or a DataFrame's columns, with those that pandas keeps in its index."""
 
 from pathlib import Path
