@@ -15,7 +15,7 @@ from ..distributed import Shard, seed_for
 from ..graph.inputs import is_sparse, read_adjacency
 from ..graph.plan import Plan
 from ..mask import Seed
-from ..ops.linear import gather_reduce
+from ..ops.dispatch import run
 from ..ops.message import reduce_messages
 from .context import KnownEdges, context
 from .layer_graph import LayerGraph, list_edges, source_side
@@ -138,10 +138,11 @@ class Fused(Masked):
         self, hop: Hop, x: Tensor, gain: float, residual: Tensor, residual_gain: float
     ) -> Tensor:
         """gain * the aggregated messages + residual_gain * residual, in one kernel."""
-        self._note_fused(hop.call.plan.positions, x)
-        weight = None if hop.weight is None else hop.weight.to(real_dtype(x.dtype))
-        gains: Any = {"gain": gain, "residual_gain": residual_gain, "mean": hop.reduce == "mean"}
-        return gather_reduce(hop.call, hop.sources(x), weight, None, residual, **gains)
+        call, weight, reduce, _ = hop
+        self._note_fused(call.plan.positions, x)
+        weight = None if weight is None else weight.to(real_dtype(x.dtype))
+        options = (gain, residual_gain, reduce == "mean", False, call)
+        return run("gather_reduce", hop.sources(x), weight, residual, None, *options)
 
     def _send_through_propagate(self, hop: Hop, x: Any) -> Tensor:
         (plan, mask, _), weight, rows = hop.call, hop.weight, source_side(x)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
@@ -36,6 +37,18 @@ def _plan_hop(
     return layer._hop_along(read, read.plan, read.weight, reduce, seed, x[0]), x
 
 
+def _add_linear(out: Tensor, lin: Any, x: Tensor) -> Tensor:
+    """out + lin(x), in one product if `lin` is a bare matrix that no one is watching."""
+    watched = lin._forward_hooks or lin._forward_pre_hooks
+    watched = watched or lin._backward_hooks or lin._backward_pre_hooks
+    if type(lin) is pyg.Linear and not watched and lin.bias is None and x.layout == torch.strided:
+        weight = lin.weight
+        plain = out.dim() == x.dim() == 2 and out.dtype == x.dtype == weight.dtype
+        if plain and out.shape[0] == x.shape[0]:
+            return torch.addmm(out, x, weight.t())
+    return out + lin(x)
+
+
 def _both_sides(x: Any) -> Any:
     return (x, x) if isinstance(x, Tensor) else x
 
@@ -53,7 +66,7 @@ class SAGEConv(Fused, pyg.SAGEConv):
             self._send(*_plan_hop(self, (sources, targets), edge_index, None, size, seed))
         )
         if targets is not None and self.root_weight:
-            out = out + self.lin_r(targets)
+            out = _add_linear(out, self.lin_r, targets)
         return F.normalize(out, dim=-1) if self.normalize else out
 
 
@@ -86,4 +99,4 @@ class GraphConv(Fused, pyg.GraphConv):
     ) -> Tensor:
         sides = _both_sides(x)
         out = self.lin_rel(self._send(*_plan_hop(self, sides, edge_index, edge_weight, size, seed)))
-        return out if sides[1] is None else out + self.lin_root(sides[1])
+        return out if sides[1] is None else _add_linear(out, self.lin_root, sides[1])

@@ -56,9 +56,8 @@ class GatherReduce(Primitive):
 
     @staticmethod
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        x, weight, _, winner, ctx.gain, ctx.residual_gain, ctx.mean, ctx.transposed, ctx.call = (
-            inputs
-        )
+        x, weight, residual, winner, ctx.gain, ctx.residual_gain = inputs[:6]
+        ctx.mean, ctx.transposed, ctx.call, ctx.onto_itself = *inputs[6:], residual is x
         if weight is not None or winner is not None:
             ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, winner)
 
@@ -75,11 +74,11 @@ class GatherReduce(Primitive):
             )
             grad_weight = grad_weight if gain == 1 else grad_weight * gain
         if needs[0]:
-            back = not ctx.transposed
-            grad_x = run("gather_reduce", grad, weight, None, winner, gain, 0.0, mean, back, call)
-        grad_residual = None
-        if needs[2]:
-            grad_residual = grad if ctx.residual_gain == 1 else grad * ctx.residual_gain
+            # Where the residual is x itself, the kernel adds both parts of its gradient.
+            residual, back = grad if ctx.onto_itself else None, not ctx.transposed
+            options = (gain, ctx.residual_gain, mean, back, call)
+            grad_x = run("gather_reduce", grad, weight, residual, winner, *options)
+        grad_residual = grad * ctx.residual_gain if needs[2] and not ctx.onto_itself else None
         return grad_x, grad_weight, grad_residual, None, None, None, None, None, None
 
     @staticmethod
