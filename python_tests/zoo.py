@@ -25,15 +25,16 @@ NEEDS = {  # packages that pip cannot install for every torch
 }  # fmt: skip
 
 
-def _all_classes():
-    for module in pkgutil.walk_packages(pyg.__path__, f"{pyg.__name__}."):
-        for found in vars(importlib.import_module(module.name)).values():
-            is_layer = inspect.isclass(found) and issubclass(found, pyg.MessagePassing)
-            if is_layer and found.__module__ == module.name and found is not pyg.MessagePassing:
-                yield found.__name__, found
+def _subclasses(base):
+    for found in base.__subclasses__():
+        if found.__module__.startswith("torch_geometric."):
+            yield found.__name__, found
+            yield from _subclasses(found)
 
 
-CLASSES = dict(sorted(_all_classes()))
+for module in pkgutil.walk_packages(pyg.__path__, f"{pyg.__name__}."):
+    importlib.import_module(module.name)
+CLASSES = dict(sorted(_subclasses(pyg.MessagePassing), key=lambda named: named[0]))
 
 
 def _required(function, values):
@@ -97,9 +98,7 @@ def make_inputs(name, width=8, nodes=12, edges=48):
     values |= {"edge_weight": leaf(edges), "r_ij": leaf(edges), "d_ij": leaf(edges, 3)}
     values |= {"edge_type": torch.randint(2, (edges,)), "edge_feats": leaf(nodes, 2 * width)}
     values |= {key: torch.randint(2, (nodes,)) for key in ("node_type", "z")}
-    values["mask"] = torch.ones(nodes)
-    if name == "Decoder":
-        values["mask"] = torch.rand(nodes)
+    values["mask"] = torch.rand(edges, 1)
     inputs = _required(CLASSES[name].forward, values)
     if name in ("GINEConv", "NNConv", "PDNConv", "HEATConv", "GENConv"):
         inputs["edge_attr"] = values["edge_attr"]
