@@ -100,16 +100,17 @@ def wrap_forward(forward: Callable[..., Any], names: list[str]) -> Callable[...,
     def converted_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         known, positional = None, [_open_graphs_in(value) for value in args]
         kwargs = {name: _open_graphs_in(value) for name, value in kwargs.items()}
+        run = on_tensors
         for value in (*args, *kwargs.values()):
             if isinstance(value, (Graph, Shard)):
                 known = _open_graph(self, value, names, positional, kwargs)
             elif is_torch_sparse(value):  # the compiler takes neither that nor a view of it
-                return untraced(self, args, kwargs)
+                run = untraced
         if known is None:
-            return on_tensors(self, positional, kwargs)
+            return run(self, positional, kwargs)
         outer, context.known = context.known, known
         try:
-            return on_tensors(self, positional, kwargs)
+            return run(self, positional, kwargs)
         finally:
             context.known = outer
 
