@@ -13,7 +13,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def current_stream(device: torch.device) -> int:
-    """The raw handle. `torch.cuda.current_stream` takes twenty times as long."""
+    """The raw handle. It spares building a `torch.cuda.Stream` for each launch."""
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
