@@ -11,7 +11,7 @@
 
 enum { DM_FLOAT32, DM_FLOAT64, DM_FLOAT16, DM_BFLOAT16 };
 enum { DM_SUM, DM_MEAN, DM_MAX, DM_MIN, DM_SOFTMAX };
-enum { DM_TO_ROWS, DM_TO_EDGES, DM_TO_DOTS };
+enum { DM_TO_ROWS, DM_TO_EDGES, DM_TO_DOTS, DM_TO_VALUES };
 
 // One direction of a graph: all that is the same in every call. A slot is an edge's place in the
 // order of the rows, a position its place in the caller's. Rows are targets and `index` holds
@@ -137,6 +137,31 @@ struct DmAttentionGradient {
   void* grad_dst;    // Real [targets, heads]
 };
 
+// A matrix as its rows' non-zeros, in any order within a row. With a null `ptr` it is dense.
+struct DmNonzeros {
+  int64_t* ptr;  // [rows + 1]
+  int32_t* column;
+  void* value;  // Real
+};
+
+// The messages of a sparse x, of DM_FLOAT32 or DM_FLOAT64. Each head sends the same row of it.
+//
+//   DM_TO_ROWS    out[row] = gain * the sum of its messages + y_gain * y[row], where y is sparse or
+//                 absent. A sparse `out` gets the elements that something kept has reached.
+//   DM_TO_DOTS    out[position, head] = gain * (the message without edge_weight) . y[row, head].
+//                 A sparse y must have all such elements, and `out` must be zeroed.
+//   DM_TO_VALUES  Transposed. For each non-zero of x, gain * the messages of a dense y that reach it.
+struct DmSparse {
+  DmMessages messages;  // without x and winner; weight_heads is heads
+  DmNonzeros x;         // [sources, head_width]
+  DmNonzeros y;         // [targets, width]
+  DmNonzeros out;
+  const int64_t* room;  // [rows + 1], for a sparse `out`: its ptr, were each row as long as it can be
+  int64_t to;
+  double gain;
+  double y_gain;
+};
+
 // Copies one or both ends of the edges to int32, and describes each end.
 struct DmNarrow {
   const void* values;   // [ends, count]
@@ -202,6 +227,7 @@ DM_API const char* dm_cpu_gather_reduce(const DmGatherReduce*, const DmCpu*);
 DM_API const char* dm_cpu_edge_dot(const DmEdgeDot*, const DmCpu*);
 DM_API const char* dm_cpu_attention_gradient(const DmAttentionGradient*, const DmCpu*);
 DM_API const char* dm_cpu_gated(const DmGated*, const DmCpu*);
+DM_API const char* dm_cpu_sparse(const DmSparse*, const DmCpu*);
 
 // ---- CUDA ----
 

@@ -9,7 +9,7 @@ import torch
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 REDUCTIONS = {"sum": 0, "mean": 1, "max": 2, "min": 3, "softmax": 4}
-DESTINATIONS = {"rows": 0, "edges": 1, "dots": 2}
+DESTINATIONS = {"rows": 0, "edges": 1, "dots": 2, "values": 3}
 
 _DECLARED = {
     "DmCsr": "P ptr index position id_low id_high weight; q rows nodes slots transposed",
@@ -26,6 +26,8 @@ _DECLARED = {
     "DmCpu": "P parallel; q threads isa",
     "DmAttentionGradient": "DmMessages messages; DmCsr forward; P y score_src of_target; "
     "d negative_slope; P grad_score grad_y grad_src grad_dst",
+    "DmNonzeros": "P ptr column value",
+    "DmSparse": "DmMessages messages; DmNonzeros x y out; P room; q to; d gain y_gain",
     "DmNarrow": "P values; q value_bytes ends count; P narrow; q compare; P result",
     "DmSort": "P row node; q rows edges loops ordered; P ptr index position id",
     "DmWeigh": "P ptr index position; q rows slots; P weight of_row of_node; q real_bytes; P out",
@@ -44,6 +46,7 @@ FUNCTIONS = {
     "sort": "DmSort",
     "weigh": "DmWeigh",
     "attention_gradient": "DmAttentionGradient",
+    "sparse": "DmSparse",
     "plan": "DmPlan",
 }
 """Each takes its struct, then DmCpu or DmCuda. The CUDA library has only the first three."""
@@ -74,6 +77,7 @@ GATHER_REDUCE = _layout("DmGatherReduce", without=("messages",))
 EDGE_DOT = _layout("DmEdgeDot", without=("messages",))
 GATED = _layout("DmGated", without=("messages",))
 ATTENTION_GRADIENT = _layout("DmAttentionGradient", without=("messages", "forward"))
+SPARSE = _layout("DmSparse", without=("messages",))
 CPU, CUDA = _layout("DmCpu"), _layout("DmCuda")
 NARROW, SORT, WEIGH = _layout("DmNarrow"), _layout("DmSort"), _layout("DmWeigh")
 PLAN = _layout("DmPlan")

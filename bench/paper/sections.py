@@ -11,10 +11,11 @@ from torch_geometric import seed_everything
 
 from dropmessage_kernels.train import loop
 from dropmessage_kernels.train.datasets import load_dataset
-from dropmessage_kernels.train.settings import METHODS, settings_for
+from dropmessage_kernels.train.settings import METHODS, Settings, settings_for
 from dropmessage_kernels.train.tasks import build_task
 
 from . import perturb, probes, theory
+from .cells import cells
 from .store import Record, Store
 
 SECTIONS = (
@@ -26,18 +27,25 @@ SEARCHED_RATES = (0.1, 0.4, 0.7)
 SMALL_MOLECULE_MODEL = {"layers": 3, "hidden": 64, "epochs": 8}
 
 
+def setup_of(settings: Settings) -> str:
+    """The settings that decide a score, as far as the rest of a record's key does not hold them."""
+    named = ("model", "drop", "p", "epochs", "device", "backend")
+    own = dataclasses.asdict(settings).items() - dataclasses.asdict(Settings()).items()
+    return " ".join(f"{name}={value}" for name, value in sorted(own) if name not in named)
+
+
 class Sections:
     def __init__(self, options: Namespace, store: Store) -> None:
         self.options, self.store = options, store
         self.data = functools.cache(lambda name: load_dataset(name, options.data_dir))
+        self.runs = cells(store.path.stem, options)
 
-    def _cells(self, datasets: str = "cora", models: str = "gcn") -> Iterator[Record]:
-        for dataset in self.options.datasets or datasets.split():
-            for model in self.options.models or models.split():
-                yield {"dataset": dataset, "model": model, "variant": ""}
+    def _cells(self) -> Iterator[Record]:
+        for dataset, model in self.runs:
+            yield {"dataset": dataset, "model": model, "variant": ""}
 
-    def _seeds(self, runs: int = 3) -> range:
-        return range(self.options.runs or runs)
+    def _seeds(self, cell: Record) -> range:
+        return range(self.runs[cell["dataset"], cell["model"]])
 
     def _train(
         self,
@@ -59,10 +67,13 @@ class Sections:
             return {name: run.record[name] for name in ("val", "test", "best_epoch")} | probe(run)
 
         key = {"method": method, "p": settings.p, "epochs": settings.epochs, "seed": seed}
-        return self.store.get(cell | key, compute)
+        setup = {"setup": setup_of(settings)}
+        # Records without one were made with these same defaults, if they are GCN's and no links.
+        assumed = setup if settings.model == "gcn" and settings.task != "link" else {}
+        return self.store.get(cell | key | setup, compute, assumed)
 
-    def _all_methods(self, cell: Record, runs: int = 3, **more: Any) -> None:
-        for seed in self._seeds(runs):
+    def _all_methods(self, cell: Record, **more: Any) -> None:
+        for seed in self._seeds(cell):
             for method in METHODS:
                 self._train(cell, method, seed, **more)
 
@@ -71,13 +82,13 @@ class Sections:
         for method in METHODS:
             tried = [self._train(cell, method, 0, p=p, **more) for p in rates]
             best = max(tried, key=lambda record: record["val"])
-            for seed in self._seeds():
+            for seed in self._seeds(cell):
                 self._train(cell, method, seed, p=best["p"], **more)
 
     def nodes(self) -> None:
         """Table 2, node classification."""
-        for cell in self._cells("cora citeseer pubmed"):
-            self._all_methods(cell, runs=10)
+        for cell in self._cells():
+            self._all_methods(cell)
 
     def links(self) -> None:
         """Table 2, link prediction."""
@@ -91,7 +102,7 @@ class Sections:
             return dataclasses.replace(data, rates=0.6 + 0.3 * torch.rand(data.nodes))
 
         for cell in self._cells():
-            for seed in self._seeds():
+            for seed in self._seeds(cell):
                 self._train(cell, "average", seed, at_random, drop="message", p="column")
                 self._train(cell, "nodewise", seed, drop="message", p="diversity")
 
@@ -115,13 +126,13 @@ class Sections:
 
     def deep(self) -> None:
         """Table 9: DAGNN and GCNII."""
-        for cell in self._cells(models="dagnn gcnii"):
+        for cell in self._cells():
             self._with_searched_rates(cell)
 
     def augmented(self) -> None:
         """Table 10. Each augmentation changes a fifth of the graph."""
         for cell in self._cells():
-            for seed in self._seeds():
+            for seed in self._seeds(cell):
                 for method in ("none", "message"):
                     self._train(cell, method, seed)
                 for kind in perturb.AUGMENTATIONS:
@@ -130,9 +141,10 @@ class Sections:
 
     def molecules(self) -> None:
         """Table 11."""
-        size = {} if self.options.full_size else SMALL_MOLECULE_MODEL
-        for cell in self._cells("ogbg-molhiv"):
-            cell |= {"variant": "full size" if self.options.full_size else ""}
+        full_size = self.options.full_size or self.options.all
+        size = {} if full_size else SMALL_MOLECULE_MODEL
+        for cell in self._cells():
+            cell |= {"variant": "full size" if full_size else ""}
             self._all_methods(cell, task="graph", metric=self.data(cell["dataset"]).metric, **size)
 
     def depth(self) -> None:

@@ -1,6 +1,8 @@
 """Finished runs, in one JSON file for each section, so that the command can stop and resume."""
 
+import fcntl
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,22 +13,40 @@ Record = dict[str, Any]
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self.path, self.records = path, []
-        if path.exists():
-            content = json.loads(path.read_text())
-            if content["format"] != FORMAT_VERSION:
-                raise ValueError(f"{path} has format {content['format']}, which is not known here")
-            self.records = content["records"]
+    """Several processes may share a file."""
 
-    def get(self, key: Record, compute: Callable[[], Record]) -> Record:
-        """The record with these fields. A missing one is computed and saved."""
-        for record in self.records:
-            if key.items() <= record.items():
-                return record
-        self.records.append(record := key | compute())
-        write_json(self.path, {"records": self.records})
-        print(
-            self.path.stem, *(v for v in key.values() if v != ""), record.get("val", ""), flush=True
-        )
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def records(self) -> list[Record]:
+        if not self.path.exists():
+            return []
+        content = json.loads(self.path.read_text())
+        if content["format"] != FORMAT_VERSION:
+            raise ValueError(f"{self.path} has format {content['format']}, which is not known here")
+        return content["records"]
+
+    def _find(self, key: Record, assumed: Record) -> Record | None:
+        return next((r for r in self.records if key.items() <= (assumed | r).items()), None)
+
+    def get(
+        self, key: Record, compute: Callable[[], Record], assumed: Record | None = None
+    ) -> Record:
+        """The record with these fields. A missing one is computed and saved.
+
+        A record that lacks a field of `assumed` counts as having it.
+        """
+        if found := self._find(key, assumed or {}):
+            return found
+        record, folder = key | compute(), os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            if found := self._find(key, {}):
+                return found
+            write_json(self.path, {"records": [*self.records, record]})
+        finally:
+            os.close(folder)
+        named = [value for name, value in key.items() if value != "" and name != "setup"]
+        print(self.path.stem, *named, record.get("val", ""), flush=True)
         return record

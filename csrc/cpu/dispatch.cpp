@@ -52,3 +52,7 @@ const char* dm_cpu_gated(const DmGated* op, const DmCpu* cpu) {
 const char* dm_cpu_attention_gradient(const DmAttentionGradient* op, const DmCpu* cpu) {
   return kernels(*cpu).attention_gradient[op->messages.dtype](*op, *cpu);
 }
+
+const char* dm_cpu_sparse(const DmSparse* op, const DmCpu* cpu) {
+  return kernels(*cpu).sparse[op->messages.dtype](*op, *cpu);
+}

@@ -10,6 +10,7 @@ struct Kernels {
   const char* (*edge_dot[4])(const DmEdgeDot&, const DmCpu&);
   const char* (*gated[4])(const DmGated&, const DmCpu&);
   const char* (*attention_gradient[4])(const DmAttentionGradient&, const DmCpu&);
+  const char* (*sparse[2])(const DmSparse&, const DmCpu&);
 };
 
 extern const Kernels kBaselineKernels, kAvx2Kernels, kAvx512Kernels;

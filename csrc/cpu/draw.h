@@ -26,6 +26,11 @@ class Philox {
     Limit limit;
   };
 
+  // One element of any message in each lane.
+  struct Element {
+    Words id_low, id_high, column;
+  };
+
   // A threshold of 65536 does not fit, and counts as 65535.
   static DM_INLINE Limit limit(Vec<int32_t> threshold) {
     const Words capped = Words(min(threshold, splat(kDraws - 1)));
@@ -76,15 +81,7 @@ class Philox {
     }
     DM_UNROLL
     for (int round = 2; round < kPhiloxRounds; ++round) {
-      DM_UNROLL
-      for (int i = 0; i < kPhiloxChains; ++i) {
-        const Product p0 = multiply(c[i][0], kPhiloxMultiplier0);
-        const Product p1 = multiply(c[i][2], kPhiloxMultiplier1);
-        c[i][0] = xor3(p1.high, c[i][1], keys_[round][0]);
-        c[i][1] = p1.low;
-        c[i][2] = xor3(p0.high, c[i][3], keys_[round][1]);
-        c[i][3] = p0.low;
-      }
+      mix(c, round);
       meanwhile();
     }
     DM_UNROLL
@@ -99,7 +96,42 @@ class Philox {
     }
   }
 
+  // A whole call for each lane, of which it takes one draw.
+  DM_INLINE void draw_elements(const Element (&elements)[kPhiloxChains],
+                               Words (&draws)[kPhiloxChains]) const {
+    Words c[kPhiloxChains][4];
+    DM_UNROLL
+    for (int i = 0; i < kPhiloxChains; ++i) {
+      c[i][0] = elements[i].id_low;
+      c[i][1] = reorder(elements[i].id_high);
+      c[i][2] = elements[i].column / kBlock;
+      c[i][3] = splat(step_);
+    }
+    DM_UNROLL
+    for (int round = 0; round < kPhiloxRounds; ++round) mix(c, round);
+    DM_UNROLL
+    for (int i = 0; i < kPhiloxChains; ++i) {
+      const Words column = elements[i].column;
+      const Words even = (column & 4 ? c[i][2] : c[i][0]) ^ kBias;
+      const Words odd = column & 4 ? reorder(c[i][3]) : reorder(c[i][1]);
+      const Words word = column & 2 ? odd : even;
+      draws[i] = column & 1 ? word >> 16 : word & 0xFFFF;
+    }
+  }
+
  private:
+  DM_INLINE void mix(Words (&c)[kPhiloxChains][4], int round) const {
+    DM_UNROLL
+    for (int i = 0; i < kPhiloxChains; ++i) {
+      const Product p0 = multiply(c[i][0], kPhiloxMultiplier0);
+      const Product p1 = multiply(c[i][2], kPhiloxMultiplier1);
+      c[i][0] = xor3(p1.high, c[i][1], keys_[round][0]);
+      c[i][1] = p1.low;
+      c[i][2] = xor3(p0.high, c[i][3], keys_[round][1]);
+      c[i][3] = p0.low;
+    }
+  }
+
   // Makes a signed comparison of 16 bits an unsigned one. The last keys add it for free.
   static constexpr uint32_t kBias = 0x80008000;
 

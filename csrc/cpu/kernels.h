@@ -6,6 +6,7 @@
 #include "edge_dot.h"
 #include "gated.h"
 #include "gather_reduce.h"
+#include "sparse.h"
 
 const dm::Kernels dm::DM_KERNELS = {
     {gather_reduce<float>, gather_reduce<double>, gather_reduce<Half>, gather_reduce<BFloat>},
@@ -13,4 +14,5 @@ const dm::Kernels dm::DM_KERNELS = {
     {gated<float>, gated<double>, gated<Half>, gated<BFloat>},
     {attention_gradient<float>, attention_gradient<double>, attention_gradient<Half>,
      attention_gradient<BFloat>},
+    {sparse<float>, sparse<double>},
 };

@@ -43,11 +43,14 @@ void parallel_for(const DmCpu& cpu, int64_t count, Body body) {
   }
 }
 
-// Uninitialised memory that is freed with its scope. `data` is null if there was none to be had.
+constexpr bool kZeroed = true;
+
+// Memory that is freed with its scope. `data` is null if there was none to be had.
 template <class T>
 struct Scratch {
-  explicit Scratch(int64_t count)
-      : data(static_cast<T*>(__builtin_malloc(count * sizeof(T) + 1))) {}
+  explicit Scratch(int64_t count, bool zeroed = false)
+      : data(static_cast<T*>(zeroed ? __builtin_calloc(count * sizeof(T) + 1, 1)
+                                    : __builtin_malloc(count * sizeof(T) + 1))) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() { __builtin_free(data); }
   T* const data;

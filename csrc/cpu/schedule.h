@@ -21,6 +21,20 @@ struct Cursor {
   int32_t row, slot;
 };
 
+// The last row that starts at or before a step of that sequence.
+inline int32_t row_at(const DmCsr& csr, int64_t step) {
+  int64_t low = 0, high = csr.rows;
+  while (low < high) {
+    const int64_t middle = (low + high + 1) / 2;
+    if (csr.ptr[middle] + middle <= step) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return int32_t(low);
+}
+
 class Tasks {
  public:
   Tasks(const DmCsr& csr, int64_t width) : csr_(csr) {
@@ -34,16 +48,8 @@ class Tasks {
   // Where a task starts, and the one before it stops.
   Cursor start(int64_t task) const {
     const int64_t step = min(task * length_, csr_.rows + csr_.ptr[csr_.rows]);
-    int64_t low = 0, high = csr_.rows;  // finds the last row that starts at or before `step`
-    while (low < high) {
-      const int64_t middle = (low + high + 1) / 2;
-      if (csr_.ptr[middle] + middle <= step) {
-        low = middle;
-      } else {
-        high = middle - 1;
-      }
-    }
-    return {int32_t(low), int32_t(step - low)};
+    const int32_t row = row_at(csr_, step);
+    return {row, int32_t(step - row)};
   }
 
   // The task that a row begins in.

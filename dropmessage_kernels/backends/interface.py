@@ -157,6 +157,15 @@ class Gated(NamedTuple):
     below: float
 
 
+class Nonzeros(NamedTuple):
+    """A sparse matrix by rows. A row's columns come in any order, and repeated ones add up."""
+
+    ptr: Tensor  # int64 [rows + 1]
+    column: Tensor  # int32 [non-zeros]
+    value: Tensor  # real [non-zeros]
+    width: int
+
+
 class Backend(Protocol):
     """Outputs are contiguous and not empty. csrc/dropmessage.h has the same contract in C."""
 

@@ -14,7 +14,7 @@ from ..graph.keeping import current_stream
 from ..graph.work import HUB_EDGES
 from ..library import CpuLibrary, Library, UnavailableError, failure
 from .gpu import allocate_pieces
-from .interface import Gated, Messages, Softmax
+from .interface import Gated, Messages, Nonzeros, Softmax
 
 _NO_SOFTMAX = (0, 0, 0, 0, 0.0)
 _NO_PIECES = (0, 0, 0, 0)
@@ -126,6 +126,20 @@ class Cpu(_Native):
         graph = forward.packed.get(self.library) or self._pack_graph(forward)
         own = (*self._addresses(*inputs), negative_slope, *self._addresses(*outputs))
         self._launch("attention_gradient", m, graph + abi.ATTENTION_GRADIENT.pack(*own), None)
+
+    def sparse(
+        self,
+        m: Messages,
+        to: str,
+        matrices: tuple[Nonzeros, Nonzeros | Tensor | None, Nonzeros | Tensor],
+        room: Tensor | None = None,
+        gain: float = 1.0,
+        y_gain: float = 0.0,
+    ) -> None:
+        """The matrices are DmSparse's x, y and out."""
+        arrays = [a for t in matrices for a in (t[:3] if isinstance(t, tuple) else (None, None, t))]
+        own = (*self._addresses(*arrays, room), abi.DESTINATIONS[to], gain, y_gain)
+        self._launch("sparse", m, abi.SPARSE.pack(*own), None)
 
 
 @functools.cache

@@ -233,23 +233,31 @@ class InputGATConv(Dropping):
         self.lin.reset_parameters()
 
     def forward(self, x: Tensor, edge_index: Any, seed: Seed = None) -> Tensor:
+        hop, score = self._hop(x, edge_index, seed), x @ self.att.t()
+        if hop.call.mask.seed is not None or self.in_channels <= self.out_channels:
+            inputs = x[:, None].expand(-1, self.heads, -1)
+            return self.lin(_attend(self, hop, inputs, score, score).flatten(1))
+        # Without a mask the linear map can come first, and the messages are narrower.
+        return self._attend_to_mapped(hop, F.linear(x, self._map_of_each_head()), score)
+
+    def _hop(self, x: Tensor, edge_index: Any, seed: Seed) -> Hop:
         check_features(x)
         check_shape(x, "x", (x.shape[0], self.in_channels))
         self._refuse_tracing()
         graph = read_layer_graph(
             edge_index, (x, x), None, None, False, 0, self.backend, weighted=False
         )
-        plan, score = _looped(graph.plan, self.add_self_loops), x @ self.att.t()
-        check_shape(score, "the targets' scores", (plan.targets, self.heads))
+        plan = _looped(graph.plan, self.add_self_loops)
+        check_shape(x, "x", (plan.targets, self.in_channels))
         if graph.shard is not None:
             seed = seed_for(graph.shard, seed, self._rate, self.training)
         mask = self._draw_mask(seed, plan.sources, x.device)
-        hop = Hop(Call(plan, mask, self.backend), None, "sum", graph.shard)
-        if mask.seed is not None or self.in_channels <= self.out_channels:
-            inputs = x[:, None].expand(-1, self.heads, -1)
-            return self.lin(_attend(self, hop, inputs, score, score).flatten(1))
-        # Without a mask the linear map can come first, and the messages are narrower.
-        weight = self.lin.weight.view(self.out_channels, self.heads, self.in_channels)
-        mapped = torch.einsum("nf,chf->nhc", x, weight)
-        out = _attend(self, hop, mapped, score, score).sum(dim=1)
+        return Hop(Call(plan, mask, self.backend), None, "sum", graph.shard)
+
+    def _map_of_each_head(self) -> Tensor:
+        """`[heads * out_channels, in_channels]`"""
+        return self.lin.weight.unflatten(1, (self.heads, -1)).transpose(0, 1).flatten(0, 1)
+
+    def _attend_to_mapped(self, hop: Hop, mapped: Tensor, score: Tensor) -> Tensor:
+        out = _attend(self, hop, mapped.unflatten(1, (self.heads, -1)), score, score).sum(dim=1)
         return out if self.lin.bias is None else out + self.lin.bias

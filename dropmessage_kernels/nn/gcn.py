@@ -137,8 +137,12 @@ class GCN2Conv(Normalising, pyg.GCN2Conv):
         seed: Seed = None,
     ) -> Tensor:
         hop, dtype = self._normalised_hop(x, edge_index, edge_weight, seed)
-        sent = (1 - self.alpha) * self._send(hop, promoted(x, dtype))
-        start = self.alpha * x_0[: sent.shape[0]]
+        x, alpha = promoted(x, dtype), self.alpha
+        if self.weight2 is None and not isinstance(alpha, Tensor) and hop.takes_residual(x, x_0):
+            sent = self._send_onto(hop, x, 1.0 - float(alpha), x_0, float(alpha))
+            return self._mix(sent, self.weight1)
+        sent = (1 - alpha) * self._send(hop, x)
+        start = alpha * x_0[: sent.shape[0]]
         if self.weight2 is None:
             return self._mix((sent + start).to(sent.dtype), self.weight1)
         return self._mix(sent, self.weight1) + self._mix(start, self.weight2)

@@ -10,7 +10,7 @@ from ..backends.interface import REAL
 from ..graph import Graph
 from ..graph.cache import plan_for
 from ..graph.edges import RawEdges
-from ..graph.inputs import FLOAT_DTYPES, Size, check_tensor, read_adjacency, read_size
+from ..graph.inputs import FLOAT_DTYPES, Size, check_tensor, is_torch_sparse, read_adjacency, read_size
 from ..graph.plan import Plan
 from ..graph.topology import check_count
 from ..mask import (
@@ -47,13 +47,29 @@ def check_features(x: Tensor, name: str = "x") -> None:
     check_width(shape[1] if len(shape) == 2 else shape[1] * shape[2])
 
 
+def check_sparse_features(x: Tensor) -> None:
+    if x.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+        raise TypeError(f"x must be dense, COO, CSR or CSC, got layout {x.layout}")
+    if x.dim() != 2 or x.dense_dim():
+        raise ValueError(
+            f"a sparse x must be a matrix [N, F] that is sparse in both dimensions, got shape "
+            f"{list(x.shape)} with {x.dense_dim()} dense"
+        )
+    check_features(torch.empty((0, x.shape[1]), dtype=x.dtype))
+
+
 def check_reduce(reduce: str) -> None:
     if reduce not in REDUCTIONS:
         raise ValueError(f"reduce must be one of {', '.join(REDUCTIONS)}, got {reduce!r}")
 
 
 def read_graph(
-    graph: Any, size: Size, x: Tensor, backend: str, targets: int | None = None
+    graph: Any,
+    size: Size,
+    x: Tensor,
+    backend: str,
+    targets: int | None = None,
+    may_be_sparse: bool = False,
 ) -> tuple[Plan, Tensor | None]:
     """Checks `x`, and returns the plan that it is sent along and the values of a sparse matrix.
 
@@ -61,7 +77,8 @@ def read_graph(
     """
     usual = isinstance(x, Tensor) and x.dtype in REAL and x.layout == torch.strided
     if not (usual and x.dim() == 2 and type(x.shape[1]) is int and x.shape[1] <= MAX_WIDTH):
-        check_features(x)
+        is_sparse = may_be_sparse and is_torch_sparse(x)
+        check_sparse_features(x) if is_sparse else check_features(x)
     rows = x.shape[0]
     if isinstance(graph, Graph):
         plan, values = graph._plan, None

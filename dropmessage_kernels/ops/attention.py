@@ -43,11 +43,15 @@ def edge_softmax(call: Call, score: Tensor) -> Tensor:
     return share / total.where(total != 0, 1)
 
 
+def attention_weights(call: Call, src: Tensor, dst: Tensor, slope: float) -> Tensor:
+    """`[positions, heads]`, from both ends' scores."""
+    score = spread_to_edges(call, src, of_source=True) + spread_to_edges(call, dst)
+    return edge_softmax(call, score.where((score > 0) | (score == -torch.inf), score * slope))
+
+
 def _attend_in_steps(call: Call, x: Tensor, src: Tensor, dst: Tensor, slope: float) -> Tensor:
     """The same result from the linear primitives, which have every derivative."""
-    score = spread_to_edges(call, src, of_source=True) + spread_to_edges(call, dst)
-    score = score.where((score > 0) | (score == -torch.inf), score * slope)
-    return gather_reduce(call, x, edge_softmax(call, score))
+    return gather_reduce(call, x, attention_weights(call, src, dst, slope))
 
 
 @primitive("attention")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..backends import check_backend
@@ -11,6 +12,7 @@ from ..mask import Rate, Seed
 from .arguments import REDUCTIONS, check_reduce, read_graph, read_mask
 from .dispatch import run
 from .extremum import gather_extremum
+from .sparse import reduce_sparse
 
 
 def read_weight(weight: Tensor, name: str, x: Tensor, edges: int) -> Tensor:
@@ -25,6 +27,8 @@ def reduce_messages(
     call: Call, x: Tensor, weight: Tensor | None, reduce: str, shares_ties: bool = False
 ) -> Tensor:
     """drop_message on arguments that have been checked."""
+    if x.layout != torch.strided:
+        return reduce_sparse(call, x, weight, reduce)
     if reduce in ("max", "min"):
         return gather_extremum(call, x, weight, reduce, shares_ties)
     return run("gather_reduce", x, weight, None, None, 1.0, 0.0, reduce == "mean", False, call)
@@ -51,7 +55,8 @@ def drop_message(
         out[i, f] += edge_weight[e] * keep[e, f] * scale * x[j, f]
 
     Args:
-        x: `[sources, F]` or `[sources, H, F]`; float32, float64, float16 or bfloat16.
+        x: `[sources, F]` or `[sources, H, F]`; float32, float64, float16 or bfloat16. For a sum
+            or a mean on the CPU, also a sparse matrix: it gets the same mask, and a dense result.
         graph: A `Graph`, or anything that `Graph` takes.
         edge_weight: `[E]` or `[E, H]` in the graph's edge order. Differentiable, and multiplied
             with the graph's own weights.
@@ -77,7 +82,7 @@ def drop_message(
     if reduce not in REDUCTIONS or backend != "auto":
         check_reduce(reduce)
         check_backend(backend)
-    plan, values = read_graph(graph, size, x, backend)
+    plan, values = read_graph(graph, size, x, backend, may_be_sparse=True)
     weight = None
     if edge_weight is not None:
         weight = read_weight(edge_weight, "edge_weight", x, plan.positions)

@@ -214,3 +214,15 @@ def _gated_sum(*inputs: Any) -> Tensor:
 )
 def _gated_dot(*inputs: Any) -> Tensor:
     return _per_edge(next(t for t in inputs[:3] if t is not None), *inputs[-2:])
+
+
+@_primitive(
+    "sparse_messages",
+    "Tensor? value, Tensor? weight, Tensor? y, Tensor ptr, Tensor column, SymInt width, bool mean, "
+    "str to",
+    "Tensor",
+)
+def _sparse_messages(*inputs: Any) -> Tensor:
+    value, _, y, _, column, width, _, to, call = inputs
+    shapes = {"rows": (call.plan.targets, width), "dots": (call.plan.positions,)}
+    return (y if value is None else value).new_empty(shapes.get(to, column.shape))

@@ -55,7 +55,7 @@ def _read(options: Namespace) -> NodeData | Molecules:
             raise ValueError(f"--random-features or --featureless does not apply to {data.name}")
         inputs = stand_in_features(stand_in, data.edge_index, data.nodes, options)
         data.x, data.degrees, suffix = inputs
-        data.name += suffix
+        data.name, data.raw_x = data.name + suffix, None
     return data
 
 
@@ -104,7 +104,7 @@ def _experiments(
         ranks.on_first(lambda: check_outputs(options, resumed is not None))
         data = _load(options)
         grid = grid_of(data, options, str(device))
-        unused.check_settings(options, grid)
+        unused.check_settings(options, grid, getattr(data, "raw_x", None) is not None)
         experiments = Experiments(data, options, resumed)
         try:
             with stopping.deferred():

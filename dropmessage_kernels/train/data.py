@@ -120,6 +120,7 @@ class NodeData:
     edge_weight: Tensor | None = None
     preparation: "Preparation | None" = None  # of a user's tables
     degrees: "list[Feature]" = field(default_factory=list)  # if `x` was made from the edges
+    raw_x: Tensor | None = None  # if `x` is this with its rows normalised
 
     def __post_init__(self) -> None:
         self.classes = self.classes or [str(number) for number in range(int(self.y.max()) + 1)]

@@ -5,6 +5,7 @@ import socket
 import tempfile
 import urllib.request
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +134,8 @@ def _molecules(root: Path, name: str) -> Molecules:
 def load_dataset(name: str, root: Path) -> NodeData | Molecules:
     if name in _PLANETOID:
         data = _from_pyg(datasets.Planetoid, root, _PLANETOID[name])
-        return _node_data(name, data, torch.nn.functional.normalize(data.x, p=1))
+        normalised = torch.nn.functional.normalize(data.x, p=1)
+        return replace(_node_data(name, data, normalised), raw_x=data.x)
     if name == "flickr":
         data = _from_pyg(datasets.Flickr, root / "Flickr")
         return _node_data(name, data, data.x)

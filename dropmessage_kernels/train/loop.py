@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_geometric import seed_everything
 
 from . import ranks, stopping
-from .models import build_model
+from .models import build_model, parameter_groups
 from .report import progress_bar
 from .settings import Settings, available_device
 from .tasks import Task, build_task
@@ -67,7 +67,10 @@ class _Training:
         self.model, self.task, self.settings, self.saving = model, task, settings, saving
         self.device = available_device(settings.device)
         self.optimiser = torch.optim.Adam(
-            model.parameters(), settings.lr, weight_decay=settings.weight_decay
+            parameter_groups(model, settings),
+            settings.lr,
+            weight_decay=settings.weight_decay,
+            fused=True,
         )
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=settings.dtype == "float16")
         self.progress, self.step_losses = _Progress(), list[Tensor]()

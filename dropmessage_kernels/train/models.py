@@ -9,10 +9,15 @@ from torch import Tensor
 from torch_geometric.nn import Linear, MessagePassing
 
 from .. import nn
+from ..backends import select
+from ..backends.interface import Nonzeros
+from ..backends.native import Cpu
 from ..distributed import Shard
 from ..graph import Graph
 from ..mask import Rate
 from ..ops import drop_message, drop_rows, drop_scatter
+from ..ops.attention import attention_weights
+from . import sparse
 from .ranks import BatchNorm
 from .settings import Settings
 from .sparse import SparseFeatures
@@ -33,12 +38,37 @@ def _dense(x: Tensor | SparseFeatures) -> Tensor:
     return x.dense if isinstance(x, SparseFeatures) else x
 
 
+def _rows_to_send(x: Tensor | SparseFeatures, backend: str) -> Nonzeros | None:
+    """The non-zeros, if the back end has a kernel for their messages."""
+    if isinstance(x, Tensor) or not isinstance(select(backend, x.dense.device), Cpu):
+        return None
+    return x.by_row
+
+
 class _GCN(nn.GCNConv):
     def forward(self, x: Any, graph: Any, weight: Tensor | None = None, seed: Any = None) -> Tensor:
-        if isinstance(x, Tensor) or _masks_input(self, self.aggregate_first):
+        masks, rows = _masks_input(self, self.aggregate_first), _rows_to_send(x, self.backend)
+        if isinstance(x, Tensor) or (masks and rows is None):
             return super().forward(_dense(x), graph, weight, seed)
+        if masks and rows is not None:
+            hop, _ = self._normalised_hop(x.dense, graph, weight, seed)
+            sums = sparse.send(hop.call, rows, hop.weight)
+            return sparse.times(sums, self.lin.weight, self.backend) + self.bias
         x = _project(x, self.lin.weight, self.backend)
         return self._hop(x, graph, weight, seed) + self.bias
+
+
+class _InputGAT(nn.InputGATConv):
+    def forward(self, x: Any, graph: Any, seed: Any = None) -> Tensor:
+        masks, rows = _masks_input(self, True), _rows_to_send(x, self.backend)
+        if isinstance(x, Tensor) or (masks and rows is None):
+            return super().forward(_dense(x), graph, seed)
+        hop, score = self._hop(x.dense, graph, seed), x.times(self.att, self.backend)
+        if masks and rows is not None:
+            weight = attention_weights(hop.call, score, score, self.negative_slope)
+            sums = sparse.send(hop.call, rows, weight)
+            return sparse.times(sums, self.lin.weight, self.backend) + self.lin.bias
+        return self._attend_to_mapped(hop, x.times(self._map_of_each_head(), self.backend), score)
 
 
 class _Propagated(torch.nn.Module):
@@ -53,9 +83,25 @@ class _Propagated(torch.nn.Module):
         self.aggregate_first = settings.aggregate_first
 
     def forward(self, x: Tensor | SparseFeatures, graph: Any) -> Tensor:
-        if _masks_input(self.hops, self.aggregate_first):
-            return self.lin(self.hops(_dense(x), graph))
-        return self.hops(_project(x, self.lin.weight, self.hops.backend), graph) + self.lin.bias
+        hops = self.hops
+        if not _masks_input(hops, self.aggregate_first):
+            return hops(_project(x, self.lin.weight, hops.backend), graph) + self.lin.bias
+        if (start := _rows_to_send(x, hops.backend)) is None:
+            return self.lin(hops(_dense(x), graph))
+
+        # Each hop fills in more of the matrix.
+        hop, _ = hops._normalised_hop(_dense(x), graph, None, None)
+        sums, done = start, 0
+        while done < hops.K and sparse.density(sums) <= sparse.MAX_SENT_DENSITY:
+            call = hop.at_step(done).call
+            sums = sparse.send(call, sums, hop.weight, 1 - hops.alpha, start, hops.alpha)
+            done += 1
+        if done == hops.K:
+            return sparse.times(sums, self.lin.weight, hops.backend) + self.lin.bias
+        dense = sparse.to_dense(sums).to(_dense(x).dtype)
+        for step in range(done, hops.K):
+            dense = hops._teleport(hop.at_step(step), dense, _dense(x))
+        return self.lin(dense)
 
 
 class _BondConv(MessagePassing):
@@ -91,7 +137,7 @@ def _layers(inputs: int, outputs: int, s: Settings, **drop: Any) -> list[torch.n
         case "gcn":
             return [_GCN(*size, aggregate_first=s.aggregate_first, **drop) for size in sizes]
         case "gat" if s.aggregate_first:
-            return [nn.InputGATConv(*size, h, **drop) for size, h in zip(sizes, heads, strict=True)]
+            return [_InputGAT(*size, h, **drop) for size, h in zip(sizes, heads, strict=True)]
         case "gat":
             return [
                 nn.GATConv(i, o // h, h, **drop) for (i, o), h in zip(sizes, heads, strict=True)
@@ -100,7 +146,7 @@ def _layers(inputs: int, outputs: int, s: Settings, **drop: Any) -> list[torch.n
             return [_Propagated(*size, s, **drop) for size in sizes]
         case "dagnn":
             return [*(_linear(*size) for size in sizes), nn.DAGNN(outputs, s.hops, **drop)]
-    deep = [nn.GCN2Conv(s.hidden, s.alpha, 0.5, i + 1, **drop) for i in range(s.layers)]
+    deep = [nn.GCN2Conv(s.hidden, s.alpha, s.theta, i + 1, **drop) for i in range(s.layers)]
     return [_linear(inputs, s.hidden), *deep, _linear(s.hidden, outputs)]
 
 
@@ -111,9 +157,12 @@ class Network(torch.nn.Module):
     before they are normalised, and does not.
     """
 
+    activation, drop_linear_inputs = "relu", False  # for a pickle that lacks them
+
     def __init__(self, inputs: int, outputs: int, settings: Settings, p: Rate = 0.0) -> None:
         super().__init__()
         self.drop, self.p, self.backend = settings.drop, p, settings.backend
+        self.activation, self.drop_linear_inputs = settings.activation, settings.drop_linear_inputs
         rate = p if settings.drop == "message" else 0.0
         layers = _layers(inputs, outputs, settings, message_dropout=rate, backend=settings.backend)
         self.layers = torch.nn.ModuleList(layers)
@@ -126,16 +175,20 @@ class Network(torch.nn.Module):
         """With one, the input is each node's row number in it."""
         return self._modules.get("embedded")
 
-    def drop_features(self, x: Any, shard: Shard | None = None) -> Any:
-        """Dropout and DropNode."""
-        if not self.training or self.drop not in ("dropout", "node"):
+    def activate(self, number: int, x: Tensor) -> Tensor:
+        return getattr(F, self.activation)(self.norms[number](x))
+
+    def drop_features(self, x: Any, shard: Shard | None = None, layer: Any = None) -> Any:
+        """Dropout and DropNode. In a layer without edges, DropMessage is Dropout."""
+        as_dropout = self.drop == "message" and self.drop_linear_inputs and type(layer) is Linear
+        if not self.training or not (as_dropout or self.drop in ("dropout", "node")):
             return x
         if isinstance(x, SparseFeatures):
             return x.dropped(self.p, self.drop == "node", self.backend)  # type: ignore[arg-type]
         shared: dict[str, Any] = {"backend": self.backend}
         if shard is not None:
             shared |= {"seed": shard.shared_seed(), "edge_id": shard.sources[: len(x)]}
-        mode = "message" if self.drop == "dropout" else "edge"  # single elements, or whole rows
+        mode = "edge" if self.drop == "node" else "message"  # whole rows, or single elements
         return drop_rows(x, self.p, mode=mode, **shared)
 
     def _drop_edges(self, graph: Graph | Shard) -> Graph | Shard:
@@ -156,7 +209,7 @@ class Network(torch.nn.Module):
         x = x if self.embedding is None else self.embedding(x)
         first, weight = x, () if edge_weight is None else (edge_weight,)
         for number, layer in enumerate(self.layers):
-            x = self.drop_features(x, graph if isinstance(graph, Shard) else None)
+            x = self.drop_features(x, graph if isinstance(graph, Shard) else None, layer)
             kept = graph if isinstance(layer, Linear) else self._drop_edges(graph)
             if isinstance(layer, nn.GCN2Conv):
                 x = layer(x, first, kept, *weight)
@@ -165,9 +218,21 @@ class Network(torch.nn.Module):
             else:
                 x = layer(x, kept, *weight)
             if number < len(self.norms):
-                x = self.norms[number](x).relu()
+                x = self.activate(number, x)
             first = x if number == 0 else first
         return x
+
+
+def parameter_groups(model: torch.nn.Module, settings: Settings) -> list[dict[str, Any]]:
+    """For the optimiser. GCNII's convolutions may decay at a rate of their own."""
+    if settings.conv_weight_decay is None:
+        return [{"params": list(model.parameters())}]
+    convolutions = [layer for layer in model.modules() if isinstance(layer, nn.GCN2Conv)]
+    own = dict.fromkeys(weight for layer in convolutions for weight in layer.parameters())
+    return [
+        {"params": [weight for weight in model.parameters() if weight not in own]},
+        {"params": list(own), "weight_decay": settings.conv_weight_decay},
+    ]
 
 
 class _BondNetwork(Network):
@@ -181,7 +246,7 @@ class _BondNetwork(Network):
                 edges = _with_loops(edge_index[:, keep], kinds[keep], len(x))
             edges = edges or _with_loops(edge_index, kinds, len(x))
             x = layer(x, *edges)
-            x = self.norms[number](x).relu() if number < len(self.norms) else x
+            x = self.activate(number, x) if number < len(self.norms) else x
         return x
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends import LOADERS
-from .settings import DATASETS, METHODS, METRICS, MODELS, PER_NODE_RATES, TASKS
+from .settings import ACTIVATIONS, DATASETS, METHODS, METRICS, MODELS, PER_NODE_RATES, TASKS
 
 INPUTS = ("edges", "nodes", "labels", "feature_file")
 TABLE_OPTIONS = (
@@ -138,8 +138,13 @@ def _add_shared(parser: ArgumentParser) -> None:
     add("--batch-size", type=count, metavar="N", help="train on samples around N nodes a step")
     add("--fanout", nargs="+", type=fanout, metavar="N", help="edges a node and hop, or 'all'")
     add("--alpha", type=fraction, help="the teleport of appnp and gcnii")
+    add("--theta", type=amount, help="gcnii's layer k mixes in log(1 + theta / k) of its map")
+    add("--activation", choices=ACTIVATIONS)
     add("--lr", type=amount)
     add("--weight-decay", type=amount)
+    add("--conv-weight-decay", type=amount, help="of gcnii's convolutions")
+    add("--drop-linear-inputs", action=_Switch, help="with --drop message, on dagnn and gcnii")
+    add("--raw-features", action=_Switch, help="or normalise the rows of a Planetoid data set")
     add("--batch-norm", action=_Switch)
     add("--aggregate-first", action=_Switch, help="or PyG's order, linear map first")
     add("--bond-features", action=_Switch, help="of molecules; default: with gcn")

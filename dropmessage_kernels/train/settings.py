@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-DATASETS = (
-    "cora", "citeseer", "pubmed", "flickr", "ogbn-arxiv", "tolokers", "ogbg-molhiv", "ogbg-molpcba",
-)  # fmt: skip
+PLANETOID = ("cora", "citeseer", "pubmed")
+DATASETS = (*PLANETOID, "flickr", "ogbn-arxiv", "tolokers", "ogbg-molhiv", "ogbg-molpcba")
 MODELS = ("gcn", "gat", "appnp", "dagnn", "gcnii")
 METHODS = ("none", "dropout", "edge", "node", "message")
 TASKS = ("node", "link", "graph")
 METRICS = ("accuracy", "f1", "roc_auc", "average_precision")
+ACTIVATIONS = ("relu", "elu")
 PER_NODE_RATES = ("diversity", "column")
 OTHER_RATE = 0.2
 """For a data set or model that the paper has no rate for."""
@@ -47,6 +47,12 @@ class Settings:
     fanout: tuple[int, ...] | None = None  # None trains on the whole graph
     patience: int | None = None
     bond_features: bool = False
+    # A model.pt may lack the fields below, so their defaults here must never change.
+    activation: str = "relu"
+    theta: float = 0.5
+    conv_weight_decay: float | None = None  # of GCNII's convolutions; None is weight_decay
+    drop_linear_inputs: bool = False  # DropMessage also masks the input of a layer without edges
+    raw_features: bool = False  # of a data set whose rows are otherwise normalised
 
     def __post_init__(self) -> None:
         if self.fanout is not None:
@@ -62,6 +68,8 @@ class Settings:
             raise ValueError("--bond-features needs molecules and --model gcn")
         if self.p in PER_NODE_RATES and (self.drop != "message" or self.task == "graph"):
             raise ValueError("per-node rates need --drop message, and a node or link task")
+        if self.p in PER_NODE_RATES and self.drop_linear_inputs:
+            raise ValueError("--drop-linear-inputs needs one rate for all nodes")
         if self.model == "gat" and not self.aggregate_first and self.hidden % self.heads:
             raise ValueError(f"--hidden {self.hidden} is no multiple of --heads {self.heads}")
 
@@ -101,8 +109,12 @@ def settings_for(family: str, **chosen: Any) -> Settings:
     chosen = {name: value for name, value in chosen.items() if value is not None}
     task, model, drop = (chosen.get(name, default) for name, default in values.items())
     defaults: dict[str, Any] = {"p": paper_rate(task, family, model, drop) or OTHER_RATE}
-    for key in (model, family, f"{family} {model}", task):
-        defaults |= _DEFAULTS["settings"].get(key, {})
+    kinds = ("planetoid", family) if family in PLANETOID else (family,)
+    pairs = [f"{kind} {model}" for kind in ("any", *kinds)]
+    for key in (model, *kinds, *pairs, task, *[f"{task} {kind}" for kind in kinds]):
+        defaults |= _DEFAULTS["settings"].get(key, {})  # each overrides those before it
+    if "weight_decay" in chosen:  # which then holds for all weights
+        defaults["conv_weight_decay"] = None
     if task == "node" and chosen.keys() & {"batch_size", "fanout"}:
         defaults |= SAMPLING
     if drop == "none":

@@ -49,8 +49,8 @@ class Task(Protocol):
 
 def _features(data: NodeData, rows: slice, settings: Settings) -> Any:
     x = feature_rows(data.x, rows, settings.device, getattr(torch, settings.dtype))
-    # Attention scores need the dense input, and ranks must drop it alike.
-    dense = settings.model == "gat" or dist.is_initialized() or data.embedded
+    is_pygs_gat = settings.model == "gat" and not settings.aggregate_first
+    dense = is_pygs_gat or dist.is_initialized() or data.embedded  # ranks must drop it alike
     return x if dense else sparse_if_it_pays(x)
 
 
@@ -196,6 +196,8 @@ def build_task(data: NodeData | Molecules, settings: Settings, seed: int) -> Tas
         return GraphTask(data, settings, seed)
     if data.edge_weight is not None and settings.model == "gat":
         raise ValueError("--model gat learns its own edge weights; leave out --weight-column")
+    if settings.raw_features and data.raw_x is not None:
+        data = replace(data, x=data.raw_x)
     if settings.fanout is not None:
         return SampledTask(data, settings, seed)
     return (NodeTask if settings.task == "node" else LinkTask)(data, settings, seed)

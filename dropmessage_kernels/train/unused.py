@@ -18,6 +18,9 @@ _MODELS_WITH = {
     "heads": ("gat",),
     "hops": ("appnp", "dagnn"),
     "alpha": ("appnp", "gcnii"),
+    "theta": ("gcnii",),
+    "conv_weight_decay": ("gcnii",),
+    "drop_linear_inputs": ("dagnn", "gcnii"),
     "aggregate_first": ("gcn", "gat", "appnp"),
 }
 
@@ -77,6 +80,7 @@ def _unused_settings(options: Namespace, grid: list[Settings]) -> Iterator[tuple
             yield name, f"it applies to {', '.join(models)}, not to {settings.model}"
     if settings.layers == 1 and settings.model != "gcnii":
         yield "batch_norm", "one layer has no hidden state"
+        yield "activation", "one layer has no hidden state"
         if settings.task == "node":
             yield "hidden", "one layer has no hidden state"
         if settings.model == "gat":
@@ -85,6 +89,8 @@ def _unused_settings(options: Namespace, grid: list[Settings]) -> Iterator[tuple
         yield "p", "nothing is dropped"
     elif options.command == "compare" and set(options.p or []) - {other.p for other in grid}:
         yield "p", "per-node rates are for --drop message; its other rates are tried"
+    if all(other.drop != "message" for other in grid):
+        yield "drop_linear_inputs", "it is for --drop message"
     if all(other.p != "column" for other in grid):
         yield "rate_column", "--p is not 'column'"
     if settings.task == "link":
@@ -93,7 +99,9 @@ def _unused_settings(options: Namespace, grid: list[Settings]) -> Iterator[tuple
         yield "patience", f"there are only {settings.epochs} epochs"
 
 
-def check_settings(options: Namespace, grid: list[Settings]) -> None:
+def check_settings(options: Namespace, grid: list[Settings], has_raw_features: bool) -> None:
+    if "raw_features" in options.given and not has_raw_features:
+        _warn("raw_features", "only the features of cora, citeseer and pubmed have two forms")
     if grid[0].task == "link":
         _refuse(set(options.given), ("batch_size",), "--task link trains on the whole graph")
     for name, why in _unused_settings(options, grid):

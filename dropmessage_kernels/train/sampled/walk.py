@@ -5,6 +5,7 @@ the two equal.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -113,10 +114,11 @@ def forward(walk: Walk, network: Network, x: Rows) -> tuple[Rows, Rows]:
     if network.embedding is not None:
         x = walk.each(network.embedding, x)
     for number, layer in enumerate(network.layers):
-        x = walk.each(network.drop_features, x) if network.training else x
+        if network.training:
+            x = walk.each(partial(network.drop_features, layer=layer), x)
         x = _layer(walk, layer, x, first)
         if number < len(network.norms):
-            x = walk.each(lambda x, norm=network.norms[number]: norm(x).relu(), x)
+            x = walk.each(partial(network.activate, number), x)
         if number == len(network.norms) - 1:
             hidden = x
         if number == 0 and any(isinstance(layer, nn.GCN2Conv) for layer in network.layers):
