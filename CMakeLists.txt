@@ -16,7 +16,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_SHARED_LIBRARY_SUFFIX .so)  # the loader opens one name on every platform
 
 add_library(dropmessage_cpu SHARED
-  csrc/cpu/dispatch.cpp csrc/cpu/planner.cpp csrc/cpu/baseline.cpp)
+  csrc/cpu/dispatch.cpp csrc/cpu/order.cpp csrc/cpu/planner.cpp csrc/cpu/baseline.cpp)
 target_compile_options(dropmessage_cpu PRIVATE
   -O2 -ftree-vectorize  # as fast as -O3, and compiles in half the time
   -Wall -Wextra -fno-exceptions -fno-rtti -fno-math-errno -ffp-contract=fast

@@ -27,6 +27,9 @@ struct DmCsr {
   int64_t nodes;  // every index is below this
   int64_t slots;  // those from ptr[rows] on can be read, but are in no row
   int64_t transposed;
+  // [rows], or null: the node that each row stands for. Only for dm_cpu_gather_reduce's sum or mean
+  // with rows of over 64 bytes of Real, at most one weight for each edge, and no winner.
+  const int32_t* order;
 };
 
 // Which elements of which messages take part.
@@ -150,13 +153,15 @@ struct DmNonzeros {
 //                 absent. A sparse `out` gets the elements that something kept has reached.
 //   DM_TO_DOTS    out[position, head] = gain * (the message without edge_weight) . y[row, head].
 //                 A sparse y must have all such elements, and `out` must be zeroed.
-//   DM_TO_VALUES  Transposed. For each non-zero of x, gain * the messages of a dense y that reach it.
+//   DM_TO_VALUES  Transposed. For each non-zero of x, gain * the messages of a dense y that reach
+//   it.
 struct DmSparse {
   DmMessages messages;  // without x and winner; weight_heads is heads
   DmNonzeros x;         // [sources, head_width]
   DmNonzeros y;         // [targets, width]
   DmNonzeros out;
-  const int64_t* room;  // [rows + 1], for a sparse `out`: its ptr, were each row as long as it can be
+  const int64_t*
+      room;  // [rows + 1], for a sparse `out`: its ptr, were each row as long as it can be
   int64_t to;
   double gain;
   double y_gain;
@@ -217,12 +222,24 @@ struct DmPlan {
   DmCsr* csr;     // the result, then rows + 1 + 6 * slots + targets words for its arrays
 };
 
+// An order of the rows in which those that gather the same nodes are close together.
+struct DmOrder {
+  const int32_t* ptr;  // as in DmCsr
+  const int32_t* index;
+  int64_t rows;
+  int64_t nodes;
+  int64_t cached;   // how many gathered nodes a cache is taken to hold
+  int32_t* order;   // [rows]
+  int64_t* misses;  // [2]: of that cache, with the rows as they are and in `order`
+};
+
 DM_API int64_t dm_cpu_best_isa(void);
 DM_API void dm_cpu_advise_huge_pages(void* data, int64_t bytes);
 DM_API const char* dm_cpu_narrow(const DmNarrow*, const DmCpu*);
 DM_API const char* dm_cpu_sort(const DmSort*, const DmCpu*);
 DM_API const char* dm_cpu_plan(const DmPlan*, const DmCpu*);
 DM_API const char* dm_cpu_weigh(const DmWeigh*, const DmCpu*);
+DM_API const char* dm_cpu_order(const DmOrder*, const DmCpu*);
 DM_API const char* dm_cpu_gather_reduce(const DmGatherReduce*, const DmCpu*);
 DM_API const char* dm_cpu_edge_dot(const DmEdgeDot*, const DmCpu*);
 DM_API const char* dm_cpu_attention_gradient(const DmAttentionGradient*, const DmCpu*);

@@ -12,7 +12,7 @@ REDUCTIONS = {"sum": 0, "mean": 1, "max": 2, "min": 3, "softmax": 4}
 DESTINATIONS = {"rows": 0, "edges": 1, "dots": 2, "values": 3}
 
 _DECLARED = {
-    "DmCsr": "P ptr index position id_low id_high weight; q rows nodes slots transposed",
+    "DmCsr": "P ptr index position id_low id_high weight; q rows nodes slots transposed; P order",
     "DmMask": "q drops seed; P seed_at thresholds; q threshold_stride threshold step per_column; "
     "P winner",
     "DmMessages": "DmCsr csr; DmMask mask; P edge_weight; q weight_heads; P x; "
@@ -31,6 +31,7 @@ _DECLARED = {
     "DmNarrow": "P values; q value_bytes ends count; P narrow; q compare; P result",
     "DmSort": "P row node; q rows edges loops ordered; P ptr index position id",
     "DmWeigh": "P ptr index position; q rows slots; P weight of_row of_node; q real_bytes; P out",
+    "DmOrder": "P ptr index; q rows nodes cached; P order misses",
     "DmPlan": "P edge_index; q value_bytes edges sources targets flipped transposed loops "
     "gcn mean; P csr",
     "DmCuda": "P stream; q device; P segments; q segment_count; P hubs; q hub_count; "
@@ -47,6 +48,7 @@ FUNCTIONS = {
     "weigh": "DmWeigh",
     "attention_gradient": "DmAttentionGradient",
     "sparse": "DmSparse",
+    "order": "DmOrder",
     "plan": "DmPlan",
 }
 """Each takes its struct, then DmCpu or DmCuda. The CUDA library has only the first three."""
@@ -80,4 +82,4 @@ ATTENTION_GRADIENT = _layout("DmAttentionGradient", without=("messages", "forwar
 SPARSE = _layout("DmSparse", without=("messages",))
 CPU, CUDA = _layout("DmCpu"), _layout("DmCuda")
 NARROW, SORT, WEIGH = _layout("DmNarrow"), _layout("DmSort"), _layout("DmWeigh")
-PLAN = _layout("DmPlan")
+ORDER, PLAN = _layout("DmOrder"), _layout("DmPlan")

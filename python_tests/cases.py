@@ -27,7 +27,7 @@ def random_edges(kind, edges, rng):
     edge_index = torch.stack([torch.randint(sources, (edges,)), torch.randint(targets, (edges,))])
     if kind == "hubs":
         for ends, nodes in zip(edge_index, (sources, targets), strict=True):
-            ends[torch.rand(edges) < 0.6] = rng.randrange(nodes)
+            ends[torch.rand(edges) < 0.9] = rng.randrange(nodes)
     if kind == "duplicates":
         edge_index = edge_index[:, torch.randint(edges // 4 + 1, (edges,))]
     return edge_index, sources, targets
@@ -69,7 +69,7 @@ def random_case(number, shape, target):
     rng = random.Random(number)
     torch.manual_seed(number)
     # Enough for hubs that span several CPU tasks and GPU pieces. The interpreter's are smaller.
-    edges = min(max(300_000 // torch.Size(shape).numel(), 700), 9000)
+    edges = min(max(300_000 // torch.Size(shape).numel(), 700), 9500)
     kind = GRAPHS[number % len(GRAPHS)]
     edge_index, sources, targets = random_edges(kind, 40 if target.interpreted else edges, rng)
     edges = edge_index.shape[1]

@@ -84,7 +84,7 @@ def poisoned_outputs(monkeypatch):
         tensor = new_empty(like, shape, dtype=dtype)
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
 
-    for module in ("linear", "extremum", "gated", "attention"):
+    for module in ("linear", "extremum", "gated", "attention", "sparse"):
         monkeypatch.setattr(f"dropmessage_kernels.ops.{module}.empty", poisoned)
 
 

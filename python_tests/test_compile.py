@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import dropmessage_kernels as dm
 from dropmessage_kernels.backends.interface import Call
 from dropmessage_kernels.ops.arguments import read_graph, read_mask
+from dropmessage_kernels.ops.dispatch import run
 from dropmessage_kernels.ops.gated import Gate, Terms, gated_sum
 
 from .identities import IDENTITIES, loops_and_ones
@@ -55,7 +56,12 @@ def every_primitive(graph, x, weight, score, rates):
         "auto",
     )
     gated = gated_sum(call, Terms(x, x), weight, Gate(x, x, None, 1.0, 0.1), mean=True)
+    identity = (torch.arange(6), torch.arange(5, dtype=torch.int32), 5, False, "rows", call)
+    on_cpu = (
+        [run("sparse_messages", score[:, 0], weight[:, 0], None, *identity)] if x.is_cpu else []
+    )
     return [
+        *on_cpu,
         dm.drop_message(x, graph, weight, rates, reduce="mean", seed=1),
         dm.drop_message(x, graph, weight, reduce="max", seed=1),
         dm.drop_attention(x, graph, score, score, seed=1),
@@ -82,6 +88,7 @@ def test_opcheck(device, monkeypatch, overload):
 
     names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("dropmessage::")]
     registered = {name for name in names if name.endswith(".sorted") == (overload == "sorted")}
+    registered = {name for name in registered if device == "cpu" or "sparse" not in name}
     calls = {op: args for op, args in recorder.calls.items() if op.name() in registered}
     assert {op.name() for op in calls} == registered
     for op, args in calls.items():

@@ -36,7 +36,7 @@ def test_values_and_gradients(build, number):
         pytest.skip("slow in the interpreter")
     torch.manual_seed(number)
     columns, dtype, mode = SHAPES[number % 8], DTYPES[number % 5], MODES[number // 2 % 4]
-    size = (9, 7, 40 if build.interpreted else 5000 if number in (1, 6) else 300)
+    size = (9, 7, 40 if build.interpreted else 15_000 if number in (1, 6) else 300)
     edge_index = torch.stack([torch.randint(8, size[2:]), torch.randint(1, 7, size[2:])])
     edge_index[0, ::2], edge_index[1, 1::2] = 3, 4  # hubs
     p = torch.rand(9) * 0.8 if number % 3 == 0 else 0.0 if number == 4 else 0.3

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train import classes, commands, results
+from dropmessage_kernels.train import classes, commands, results, settings
 from dropmessage_kernels.train.sampled import inference
 
 from .test_drop_rates import data_for
@@ -84,6 +84,15 @@ def test_a_resumed_run_has_the_same_bits(train, monkeypatch, capsys, options, st
     assert main(["train", "--resume", "../parts"]) == 0
     assert_same_bits(".", "../parts")
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_resumed_run_keeps_the_defaults_that_it_started_with(train, monkeypatch):
+    assert train("--out whole") == 0
+    signal_at_step(monkeypatch, 2)
+    assert train("--out parts") == 143
+    monkeypatch.setitem(settings._DEFAULTS["settings"], "node", {"activation": "elu"})
+    assert main(["train", "--resume", "parts"]) == 0
+    assert_same_bits("whole", "parts")
 
 
 def test_no_step_is_done_twice(train, monkeypatch):

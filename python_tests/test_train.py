@@ -18,8 +18,8 @@ from dropmessage_kernels.train.generated import communities
 from dropmessage_kernels.train.metrics import class_score
 from dropmessage_kernels.train.models import build_model
 from dropmessage_kernels.train.results import load_model
-from dropmessage_kernels.train.settings import METHODS, MODELS, settings_for
-from dropmessage_kernels.train.sparse import SparseFeatures, sparse_if_it_pays
+from dropmessage_kernels.train.settings import DATASETS, METHODS, MODELS, settings_for
+from dropmessage_kernels.train.tasks import build_task
 
 QUICK = "--epochs 25 --lr 0.03 --hidden 16 --layers 2 --hops 2"
 
@@ -103,6 +103,15 @@ def test_a_model_of_format_1_opens():
     torch.testing.assert_close(load_model(saved / "model_format_1.pt")(x, edge_index), expected)
 
 
+def test_a_gat_that_was_saved_without_an_activation_keeps_relu():
+    saved = Path(__file__).with_name("saved")
+    x, edge_index, expected = torch.load(saved / "gat_cora_03d8084_example.pt")
+    model = load_model(saved / "gat_cora_03d8084.pt")
+    torch.testing.assert_close(model(x.to_dense(), edge_index), expected)
+    model.activation = "elu"
+    assert not torch.allclose(model(x.to_dense(), edge_index), expected, atol=1e-3)
+
+
 @pytest.mark.parametrize("command", ["train", "compare"])
 def test_ctrl_c_keeps_the_finished_runs(arrays, tmp_path, monkeypatch, command):
     def run(data, settings, seed, finish=loop.run, **saving):
@@ -174,20 +183,51 @@ def test_refusals(arrays, tmp_path, monkeypatch, capsys, options, message):
     assert Path("earlier/results.json").read_text() == "kept"
 
 
-@pytest.mark.parametrize("model", ["gcn", "appnp", "dagnn", "gcnii"])
-@pytest.mark.parametrize("drop", ["none", "edge", "node", "message"])
-def test_sparse_features_give_what_dense_ones_do(model, drop):
-    x, graph = (
-        torch.randn(30, 100) * (torch.rand(30, 100) < 0.03),
-        dm.Graph(torch.randint(30, (2, 90)), 30),
-    )
-    network, outs = build_model(100, 3, settings_for("cora", model=model, drop=drop), 0.5), []
-    sparse = sparse_if_it_pays(x)
-    assert isinstance(sparse, SparseFeatures)
-    for features in (x, sparse):
-        torch.manual_seed(1)
-        outs.append(network(features, graph))
-    torch.testing.assert_close(*outs)
+@pytest.mark.parametrize(
+    ("family", "chosen", "expected"),
+    [
+        ("pubmed", {"model": "gat"}, {"activation": "elu", "heads": 8}),
+        ("flickr", {"model": "gat"}, {"activation": "elu", "hidden": 256}),
+        ("flickr", {"model": "appnp"}, {"activation": "relu", "hidden": 256}),
+        ("ogbn-arxiv", {"model": "gat"}, {"activation": "relu"}),
+        ("ogbn-arxiv", {"model": "gcn"}, {"p": 0.2, "layers": 3}),
+        ("ogbn-arxiv", {"model": "appnp"}, {"p": 0.2}),
+        ("citeseer", {"model": "appnp"}, {"p": 0.7}),
+        ("cora", {"model": "gcnii"}, {"conv_weight_decay": 0.01, "weight_decay": 5e-4}),
+        ("cora", {"model": "gcnii", "weight_decay": 0.0}, {"conv_weight_decay": None}),
+        *((name, {"model": "gcnii"}, {"layers": 8}) for name in (*DATASETS, "tables")),
+        ("tolokers", {"model": "dagnn"}, {"layers": 2}),
+        ("cora", {"task": "link"}, {"raw_features": True}),
+    ],
+)
+def test_defaults(family, chosen, expected):
+    assert expected.items() <= vars(settings_for(family, **chosen)).items()
+
+
+def test_gcniis_convolutions_decay_at_their_own_rate():
+    settings = settings_for("cora", model="gcnii")
+    model = build_model(5, 3, settings, 0.0)
+    linear, convolutions = loop._Training(model, None, settings, None).optimiser.param_groups
+    assert (len(linear["params"]), linear["weight_decay"]) == (4, 5e-4)
+    assert (len(convolutions["params"]), convolutions["weight_decay"]) == (8, 0.01)
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_linear_inputs_are_dropped_only_on_request(drops):
+    model = build_model(50, 3, settings_for("cora", model="dagnn", drop_linear_inputs=drops), 0.5)
+    inputs = []
+    for layer in model.layers[::2]:
+        layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+    model(torch.ones(20, 50), dm.Graph(torch.randint(20, (2, 60)), 20))
+    assert [bool((x == 0).any()) for x in inputs] == [drops, False]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_raw_features(arrays, raw):
+    data = load_arrays(arrays, None, directed=False)
+    data.raw_x = 2 * data.x
+    task = build_task(data, settings_for("cora", task="link", raw_features=raw), 0)
+    assert torch.equal(task.x, data.x * (1 + raw))
 
 
 @pytest.mark.parametrize(

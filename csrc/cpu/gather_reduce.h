@@ -45,23 +45,25 @@ class GatherPass {
  private:
   static constexpr int kStep = kLanes<Real>;
 
-  // The kinds of sum. Each gives the weights of an edge's vector number v.
+  // The kinds of sum. Each gives the weights of an edge's vector number v. With kByBlock, each
+  // block of a row is one chain of additions wherever batches end, so no bit depends on the rows'
+  // order.
   template <bool kKeepBits>
   struct ByEdge {
-    static constexpr bool kMasked = kKeepBits, kExtremum = false;
+    static constexpr bool kMasked = kKeepBits, kExtremum = false, kByBlock = true;
     static constexpr int kMostVectors = kTileVectors;
     DM_INLINE V operator()(int64_t e, int) const { return splat(stage.weight[e]); }
     const Stage<T>& stage;
   };
   struct ByVector {
-    static constexpr bool kMasked = true, kExtremum = false;
+    static constexpr bool kMasked = true, kExtremum = false, kByBlock = false;
     static constexpr int kMostVectors = kTileVectors;
     DM_INLINE V operator()(int64_t e, int v) const { return weights.of_vector(e, v); }
     const HeadWeights<T>& weights;
   };
   template <bool kLargest>
   struct ByLane {
-    static constexpr bool kMasked = true, kExtremum = kLargest;
+    static constexpr bool kMasked = true, kExtremum = kLargest, kByBlock = false;
     static constexpr int kMostVectors = kTileVectors / 2;
     DM_INLINE V operator()(int64_t e, int v) const { return weights.of_lanes(e, v); }
     const HeadWeights<T>& weights;
@@ -72,7 +74,9 @@ class GatherPass {
     if (m_.heads * m_.head_width * sizeof(Real) <= kNarrowBytes && !m_.mask.winner) {
       return run_narrow<kMasked>();
     }
+    const bool fetches_output = m_.csr.order || panel.columns * sizeof(T) >= 8 * kCacheLine;
     while (batch.advance()) {
+      if (fetches_output) sink_.output.prefetch_runs(batch, panel);
       kMasked ? stage.prepare(batch) : stage.prepare_unmasked(batch);
       reduce_tiles(ByEdge<kMasked>{stage});
     }
@@ -123,11 +127,14 @@ class GatherPass {
       const Run run = batch.runs[r];
       V sum[kVectors];
       Ints winner[kVectors];
-      const bool resumed = kExtremum && r == 0 && batch.resumed;
+      const bool resumed =
+          r == 0 && (Kind::kByBlock ? batch.resumed_in_block : kExtremum && batch.resumed);
+      const Real* so_far = Kind::kByBlock ? block_ + column : sink_.open.value + out_column;
       DM_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        sum[v] = resumed ? load(sink_.open.value + out_column + v * kStep) : V{};
-        winner[v] = resumed ? load(sink_.open.winner + out_column + v * kStep) : Ints{} - 1;
+        sum[v] = resumed ? load(so_far + v * kStep) : V{};
+        winner[v] =
+            kExtremum && resumed ? load(sink_.open.winner + out_column + v * kStep) : Ints{} - 1;
       }
 
       for (int64_t e = run.begin; e < run.end; ++e) {
@@ -155,8 +162,13 @@ class GatherPass {
 
       if constexpr (kExtremum) {
         sink_.write_run(r, out_column, sum, winner);
-      } else {
+      } else if (!Kind::kByBlock) {
         sink_.write_run(r, out_column, sum);
+      } else if (r == batch.run_count - 1 && batch.in_block) {
+        DM_UNROLL
+        for (int v = 0; v < kVectors; ++v) store(block_ + column + v * kStep, sum[v]);
+      } else {
+        sink_.write_sum(r, out_column, sum, batch.after_block);
       }
     }
   }
@@ -164,6 +176,8 @@ class GatherPass {
   const DmGatherReduce& op_;
   const DmMessages& m_;
   const Sink<T> sink_;
+  alignas(
+      kCacheLine) Real block_[kPanelColumns];  // the sum so far of a block that a batch ended in
 };
 
 template <class T>

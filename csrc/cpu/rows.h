@@ -70,14 +70,13 @@ class Output {
   // Writes kVectors vectors of a row from `column` on. The last may reach past the row's end.
   template <int kVectors>
   DM_INLINE void write(int32_t row, int64_t column, V (&value)[kVectors]) const {
-    const int64_t at = row * width_ + column;
     if (!plain_) {
       V copy[kVectors];  // so that `value` can stay in registers
       DM_UNROLL
       for (int v = 0; v < kVectors; ++v) copy[v] = value[v];
       return finish(row, column, copy, kVectors);
     }
-    T* out = static_cast<T*>(op_.out) + at;
+    T* out = static_cast<T*>(op_.out) + place(row) + column;
     DM_UNROLL
     for (int v = 0; v < kVectors - 1; ++v) store(out + v * kLanes<Real>, value[v]);
     constexpr int kLast = (kVectors - 1) * kLanes<Real>;
@@ -120,6 +119,16 @@ class Output {
     return int32_t(end);
   }
 
+  // Requests a batch's rows of the output and the residual, for rows that are out of order, or so
+  // wide that their stores would hold up the gather.
+  DM_INLINE void prefetch_runs(const Batch& batch, const Panel& panel) const {
+    for (int r = batch.resumed; r < batch.run_count; ++r) {
+      const int64_t at = place(batch.runs[r].row) + panel.first;
+      prefetch_row(static_cast<const T*>(op_.out) + at, panel.columns);
+      if (op_.residual) prefetch_row(static_cast<const T*>(op_.residual) + at, panel.columns);
+    }
+  }
+
   DM_INLINE void write_winner(int32_t row, int64_t column, Vec<IntOf<T>> winner) const {
     store_first(op_.winner + row * width_ + column,
                 __builtin_convertvector(winner, Vec<int32_t, kLanes<Real>>), width_ - column);
@@ -154,6 +163,8 @@ class Output {
   }
 
  private:
+  DM_INLINE int64_t place(int32_t row) const { return node_of(op_.messages.csr, row) * width_; }
+
   // Applies the mean, the gain and the residual.
   DM_INLINE V finished(int32_t row, int64_t column, V value) const {
     const DmCsr& csr = op_.messages.csr;
@@ -161,14 +172,14 @@ class Output {
     value = value * gain_ + 0;  // the addition turns a negated zero back into +0
     if (const T* residual = static_cast<const T*>(op_.residual)) {
       const T* end = residual + csr.rows * width_;
-      value += Real(op_.residual_gain) * load_before(residual + row * width_ + column, end);
+      value += Real(op_.residual_gain) * load_before(residual + place(row) + column, end);
     }
     return value;
   }
 
   __attribute__((noinline)) void finish(int32_t row, int64_t column, const V* values,
                                         int vectors) const {
-    T* out = static_cast<T*>(op_.out) + row * width_;
+    T* out = static_cast<T*>(op_.out) + place(row);
     for (int v = 0; v < vectors; ++v, column += kLanes<Real>) {
       store_first(out + column, finished(row, column, values[v]), width_ - column);
     }
@@ -226,7 +237,13 @@ class Sink {
   // A run's own sum. What earlier batches left is added last, which keeps rounding errors small.
   template <int kVectors>
   DM_INLINE void write_run(int r, int64_t column, V (&sum)[kVectors]) const {
-    if (r == 0 && batch_.resumed) {
+    write_sum(r, column, sum, batch_.resumed);
+  }
+
+  // The same for the sum of a block, which may have begun in an earlier batch.
+  template <int kVectors>
+  DM_INLINE void write_sum(int r, int64_t column, V (&sum)[kVectors], bool adds_open) const {
+    if (r == 0 && adds_open) {
       const RealOf<T>* earlier = opaque(open.value + column);
       DM_UNROLL
       for (int v = 0; v < kVectors; ++v) sum[v] += load(earlier + v * kStep);

@@ -1,8 +1,9 @@
 // Cuts the work into tasks for threads, and a task into panels and batches that stay in the cache.
 //
-// Tasks are equal stretches of the sequence "a row's edges, the row's end, the next row's edges",
-// so hubs and runs of empty rows balance alike. The cuts depend on the graph and the width alone,
-// which is why the thread count cannot change a sum.
+// Tasks are about equal stretches of the sequence "a row's edges, the row's end, the next row's
+// edges", so hubs and runs of empty rows balance alike. The cuts depend on the graph and the width
+// alone, which is why the thread count cannot change a sum. Within a row they are counted from the
+// row's own start, so the order of the rows cannot either.
 #pragma once
 
 #include "../dropmessage.h"
@@ -20,6 +21,10 @@ constexpr int kDrawEdges = kPhiloxChains * kLanes<uint32_t>;  // whose masks are
 struct Cursor {
   int32_t row, slot;
 };
+
+DM_INLINE int32_t node_of(const DmCsr& csr, int32_t row) {
+  return csr.order ? csr.order[row] : row;
+}
 
 // The last row that starts at or before a step of that sequence.
 inline int32_t row_at(const DmCsr& csr, int64_t step) {
@@ -45,15 +50,19 @@ class Tasks {
     count = ceil_div(steps, length_);
   }
 
-  // Where a task starts, and the one before it stops.
+  // Where a task starts, and the one before it stops. A row is cut after each `length_` edges, as
+  // long as that many are left. A task may be empty.
   Cursor start(int64_t task) const {
     const int64_t step = min(task * length_, csr_.rows + csr_.ptr[csr_.rows]);
-    const int32_t row = row_at(csr_, step);
-    return {row, int32_t(step - row)};
+    const int32_t row = row_at(csr_, step), first = csr_.ptr[row];
+    const int64_t piece = (step - row - first) / length_;
+    if (piece && piece == (csr_.ptr[row + 1] - first) / length_)
+      return {row + 1, csr_.ptr[row + 1]};
+    return {row, int32_t(first + piece * length_)};
   }
 
-  // The task that a row begins in.
-  int64_t first_of(int32_t row) const { return (int64_t{csr_.ptr[row]} + row) / length_; }
+  // The task that a row begins in, if it is cut.
+  int64_t first_of(int32_t row) const { return ceil_div(int64_t{csr_.ptr[row]} + row, length_); }
 
   int64_t count;
 
@@ -105,6 +114,7 @@ struct Run {
 };
 
 // Consecutive edges, regardless of rows: that keeps every lane busy while their masks are drawn.
+// A long row has blocks of kBatchEdges edges, and no run reaches from one into the next.
 class Batch {
  public:
   Batch(const DmCsr& csr, const Panel& panel, Cursor start, Cursor stop)
@@ -117,10 +127,13 @@ class Batch {
   // Moves to the next batch. Returns false at the end of the task.
   bool advance() {
     if (next_.row == stop_.row && next_.slot == stop_.slot) return false;
-    resumed = open;
+    after_block = open && (!in_block || (after_block && run_count == 1));
+    resumed = open, resumed_in_block = in_block;
     slot = next_.slot;
-    const int32_t limit = slot + min(stop_.slot - slot, capacity_);
-    int32_t row = next_.row;
+    int32_t row = next_.row, room = min(stop_.slot - slot, capacity_);
+    const int32_t before = slot - csr_.ptr[row], left_in_block = kBatchEdges - before % kBatchEdges;
+    if (csr_.ptr[row + 1] - slot > left_in_block) room = min(room, left_in_block);
+    const int32_t limit = slot + room;
     int count = 0, end = 0;
     for (; row < stop_.row && csr_.ptr[row + 1] <= limit && count < kBatchEdges; ++row) {
       runs[count++] = {row, end, csr_.ptr[row + 1] - slot};
@@ -131,13 +144,17 @@ class Batch {
     run_count = count;
     edges = runs[count - 1].end;
     next_ = {row, slot + edges};
+    in_block = open && next_.slot != stop_.slot && (next_.slot - csr_.ptr[row]) % kBatchEdges;
     return true;
   }
 
   int32_t slot = 0;  // of edge 0
   int edges = 0;
-  bool resumed = false;  // the first run continues one of the previous batch
-  bool open = false;     // the last run does not reach its row's end
+  bool resumed = false;           // the first run continues one of the previous batch
+  bool open = false;              // the last run does not reach its row's end
+  bool in_block = false;          // nor the end of its block or task
+  bool resumed_in_block = false;  // the previous batch was `in_block`
+  bool after_block = false;       // the first run's row has had an earlier block in this task
   int run_count = 0;
   Run runs[kBatchEdges];
 

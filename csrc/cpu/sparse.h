@@ -17,12 +17,13 @@ template <class Real>
 struct Piece {
   int32_t row, slot;
   int32_t head;
-  int64_t nonzero;       // plus a pair's place in the line, this is its place in x
-  Real scale;            // with the graph's own weight
-  Real weight;           // and with the call's
+  int64_t nonzero;  // plus a pair's place in the line, this is its place in x
+  Real scale;       // with the graph's own weight
+  Real weight;      // and with the call's
 };
 
-// Calls kept(piece, column, place in x) for each pair that the mask keeps, in the order of the rows.
+// Calls kept(piece, column, place in x) for each pair that the mask keeps, in the order of the
+// rows.
 template <class Real, class Kept>
 class Pairs {
  public:
@@ -129,8 +130,8 @@ class Pairs {
   const Philox philox_;
   int32_t pairs_ = 0, piece_count_ = 0;
   alignas(64) int32_t column_[kLine + kStep] = {}, id_low_[kLine + kStep] = {},
-                                      id_high_[kLine + kStep] = {}, threshold_[kLine + kStep] = {},
-                                      piece_[kLine + kStep];
+                                      id_high_[kLine + kStep] = {},
+                                      threshold_[kLine + kStep] = {}, piece_[kLine + kStep];
   Piece<Real> pieces_[kLine];
 };
 

@@ -171,8 +171,9 @@ class Stage {
     const int32_t* index = m_.csr.index + batch.slot;
     for (int r = 0; r < batch.run_count; ++r) {
       const Run run = batch.runs[r];
+      const int32_t node = node_of(m_.csr, run.row);
       for (int e = run.begin; e < run.end; ++e) {
-        threshold_[e] = mask.thresholds[m_.csr.transposed ? run.row : index[e]];
+        threshold_[e] = mask.thresholds[m_.csr.transposed ? node : index[e]];
       }
     }
   }

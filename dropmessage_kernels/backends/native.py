@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import abi
+from ..graph import order
 from ..graph.csr import Direction
 from ..graph.keeping import current_stream
 from ..graph.work import HUB_EDGES
@@ -35,6 +36,10 @@ class _Native:
         softmax: Softmax | None = None,
     ) -> None:
         at = self.library.address
+        if m.csr.nodes * m.width * out.itemsize >= order.FAR_BYTES and out.is_cpu:
+            is_plain = reduce in ("sum", "mean") and m.winner is None and m.weight_heads == 1
+            if is_plain and m.width * out.itemsize >= order.WIDE_BYTES:
+                m.direction = order.for_wide_sum(m.direction, m.width * out.itemsize)
         own = abi.GATHER_REDUCE.pack(
             *(_NO_SOFTMAX if softmax is None else (*map(at, softmax[:4]), softmax[4])),
             abi.REDUCTIONS[reduce],
@@ -77,7 +82,8 @@ class _Native:
     def _pack_graph(self, direction: Direction) -> bytes:
         csr = direction.csr
         arrays = self._addresses(csr.ptr, csr.index, csr.position, *direction.ids, direction.weight)
-        packed = abi.CSR.pack(*arrays, csr.rows, csr.nodes, csr.slots, direction.transposed)
+        sizes = (csr.rows, csr.nodes, csr.slots, direction.transposed)
+        packed = abi.CSR.pack(*arrays, *sizes, *self._addresses(direction.order))
         return direction.packed.setdefault(self.library, packed)
 
     def _launch(

@@ -23,6 +23,14 @@ class Ids(NamedTuple):
         return Ids(ids.int(), (ids >> 32).int())
 
 
+class RowOrder:
+    """What order.py knows of one sort."""
+
+    gathered = 0  # the bytes of one row, over all wide sums so far
+    is_settled = False
+    found: tuple[Tensor, "Csr"] | None = None  # the node of each row, and the edges in that order
+
+
 class Csr:
     """Edges sorted by row. A slot is an edge's place here, a position its place for the caller."""
 
@@ -41,6 +49,7 @@ class Csr:
         self.rows, self.nodes, self.slots = ptr.shape[0] - 1, nodes, index.shape[0]
         self.longest, self.has_gaps, self.fence = longest, has_gaps, fence
         self.work_lists: dict[int, WorkList] = {}
+        self.row_order = RowOrder()
         self._source_ids: dict[bool, Ids] = {}
 
     def degree(self) -> Tensor:
@@ -70,6 +79,9 @@ class Csr:
 
 class Direction:
     """All that is the same in every launch. Rows are targets, or sources when `transposed`."""
+
+    order: Tensor | None = None  # int32 [rows]: the node that each row stands for
+    ordered: "Direction | None" = None  # the same edges, with an `order`
 
     def __init__(self, csr: Csr, transposed: bool, ids: Ids, weight: Tensor | None) -> None:
         self.csr, self.transposed, self.ids = csr, transposed, ids

@@ -22,6 +22,7 @@ from .inputs import (
     read_size,
 )
 from .keeping import for_keeps
+from .order import settle_order
 from .plan import Plan
 from .planner import expand_rows
 from .sorted_edges import list_arrays
@@ -114,12 +115,14 @@ class Graph:
         edge_index = torch.stack([index, expand_rows(ptr, len(index))])
         return cls(edge_index, size, edge_weight=edge_weight, edge_id=edge_id, source_id=source_id)
 
-    def prepare(self, *, self_loops: bool = True) -> "Graph":
+    def prepare(self, *, self_loops: bool = True, order_rows: bool = False) -> "Graph":
         """Does now the planning that forward and backward would do. Returns the graph.
 
         Args:
             self_loops: Also plan the forms of GCN and GAT, which take two more sorts. GCN's is
                 left out if the graph is not square or has a negative weight.
+            order_rows: On the CPU, also look for an order of the rows that speeds up wide sums.
+                Otherwise that happens after repeated use. It changes no result.
         """
         edges, forms = self._plan.edges, PREPARED if self_loops else PREPARED[:2]
         edges.measure()
@@ -127,6 +130,9 @@ class Graph:
             forms = forms[:3]
         if len(edges.prepared) < len(forms):
             edges.prepared = [for_keeps(list_arrays, edges, form) for form in forms]
+        if order_rows and self.device.type == "cpu":
+            for csr in list(edges.topology.sorts.values()):
+                settle_order(csr)
         return self
 
     def with_self_loops(self) -> "Graph":

@@ -10,7 +10,14 @@ from ..backends.interface import REAL
 from ..graph import Graph
 from ..graph.cache import plan_for
 from ..graph.edges import RawEdges
-from ..graph.inputs import FLOAT_DTYPES, Size, check_tensor, is_torch_sparse, read_adjacency, read_size
+from ..graph.inputs import (
+    FLOAT_DTYPES,
+    Size,
+    check_tensor,
+    is_torch_sparse,
+    read_adjacency,
+    read_size,
+)
 from ..graph.plan import Plan
 from ..graph.topology import check_count
 from ..mask import (

@@ -32,6 +32,11 @@ def _check_indices(indices: Tensor, name: str, count: int) -> None:
             raise IndexError(f"the sparse x has the {name} {wrong}, but only {count} {name}s")
 
 
+def _check_compressed(ptr: Tensor, lines: int, count: int) -> None:
+    check_shape(ptr, "the sparse x's compressed indices", (lines + 1,))
+    check_ptr(ptr, "the sparse x's compressed indices", count)
+
+
 def cpu_backend(call: Call, device: torch.device) -> Cpu:
     backend = select(call.backend, device) if device.type == "cpu" else None
     if not isinstance(backend, Cpu):
@@ -54,7 +59,7 @@ class SparseMessages(Primitive):
         m = Messages(call, columns, weight, transposed=to == "values", mean=mean, gathered=False)
         ptr = m.checked("x's ptr", ptr, (m.direction.sources + 1,), torch.int64)
         column = m.checked("x's columns", column, (column.numel(),), torch.int32)
-        check_ptr(ptr, "the sparse x's compressed indices", len(column))
+        _check_compressed(ptr, m.direction.sources, len(column))
         _check_indices(column, "column", width)
 
         shapes = {"values": column.shape, "dots": (m.positions,), "rows": (plan.targets, width)}
@@ -98,8 +103,7 @@ def _rows_and_columns(x: Tensor) -> tuple[Tensor, Tensor]:
     if x.layout == torch.sparse_coo:
         return x._indices()[0], x._indices()[1]
     ptr, row = x.ccol_indices(), x.row_indices()
-    check_shape(ptr, "the sparse x's compressed indices", (x.shape[1] + 1,))
-    check_ptr(ptr, "the sparse x's compressed indices", len(row))
+    _check_compressed(ptr, x.shape[1], len(row))
     return row, expand_rows(ptr, len(row))
 
 
@@ -107,6 +111,7 @@ def read_nonzeros(x: Tensor) -> Nonzeros:
     """With values that are differentiable. torch itself does not check a sparse tensor's indices."""
     if x.layout == torch.sparse_csr:
         ptr, column, value = x.crow_indices().long(), x.col_indices(), x.values()
+        _check_compressed(ptr, x.shape[0], len(column))
     else:
         row, column = _rows_and_columns(x)
         _check_indices(row, "row", x.shape[0])
@@ -121,8 +126,7 @@ def read_nonzeros(x: Tensor) -> Nonzeros:
             row, order = row.sort(stable=True)
             column, value = column[order], value[order]
         ptr = torch.searchsorted(row.contiguous(), torch.arange(x.shape[0] + 1, dtype=row.dtype))
-    if column.dtype != torch.int32:
-        _check_indices(column, "column", x.shape[1])
+    _check_indices(column, "column", x.shape[1])
     return Nonzeros(ptr.detach(), column.detach().int(), value.to(real_dtype(x.dtype)), x.shape[1])
 
 

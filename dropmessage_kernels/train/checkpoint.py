@@ -40,8 +40,8 @@ def _content(value: Any) -> Iterator[Any]:
 def fingerprint(data: NodeData | Molecules) -> int:
     """A checksum of the data as it was understood: its arrays, ids and classes."""
     checksum = 0
-    for value in vars(data).values():
-        for buffer in _content(value):
+    for name, value in vars(data).items():
+        for buffer in _content(value) if name != "raw_x" else ():  # `x` stands for that
             checksum = zlib.crc32(buffer, checksum)
     return checksum
 

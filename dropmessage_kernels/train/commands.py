@@ -104,6 +104,8 @@ def _experiments(
         ranks.on_first(lambda: check_outputs(options, resumed is not None))
         data = _load(options)
         grid = grid_of(data, options, str(device))
+        if resumed is not None and "grid" in resumed:  # a later release may have other defaults
+            grid = [Settings(**saved | {"device": str(device)}) for saved in resumed["grid"]]
         unused.check_settings(options, grid, getattr(data, "raw_x", None) is not None)
         experiments = Experiments(data, options, resumed)
         try:

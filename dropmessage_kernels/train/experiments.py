@@ -4,6 +4,7 @@ import math
 import tempfile
 import time
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,7 @@ class Experiments:
             settings, earlier = grid[number // runs], number % runs
             run = None
             if number == len(self._records):
-                run = self._train(settings, first_seed + earlier)
+                run = self._train(settings, first_seed + earlier, grid)
                 self._records.append(run.record)
             records = self._records[number - earlier : number + 1]
             self.summaries[settings] = results.summary(self.data.name, settings, records)
@@ -83,11 +84,12 @@ class Experiments:
                 self._save(settings, run)
                 say(_RUN_LINE.format(drop=settings.drop, p=settings.p, **run.record))
 
-    def _train(self, settings: Settings, seed: int) -> loop.Run:
+    def _train(self, settings: Settings, seed: int, grid: list[Settings]) -> loop.Run:
         def save(training: dict[str, Any]) -> None:
             content = {"data": self._fingerprint, "records": self._records, "best": self._best}
+            content |= {"grid": [asdict(other) for other in grid], "training": training}
             if ranks.is_first():
-                checkpoint.write(self.folder, self.options, content | {"training": training})
+                checkpoint.write(self.folder, self.options, content)
             ranks.on_any(False)  # torchrun ends the others as soon as one rank has left
 
         saving = loop.Saving(save, self.options.checkpoint_every, self._under_way)

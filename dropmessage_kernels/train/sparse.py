@@ -15,9 +15,11 @@ from ..graph.planner import expand_rows
 from ..ops import drop_message, drop_rows
 from ..ops.sparse import cpu_backend, read_nonzeros
 
+# Beyond these shares of non-zeros, the dense matrix is faster: as the input, in a further hop, and
+# in the product of a hop's sums.
 MAX_DENSITY = 0.05
-MAX_SENT_DENSITY = 0.2
-"""Beyond this, a hop of the dense matrix is faster."""
+MAX_SENT_DENSITY = 0.08
+MAX_PRODUCT_DENSITY = 0.2
 
 
 class SparseFeatures(NamedTuple):
@@ -71,7 +73,11 @@ class _Send(torch.autograd.Function):
         most = most if start is None else most + start.ptr.diff()
         room = torch.cat([x.ptr[:1], most.clamp(max=m.width).cumsum(0)])
         size = int(room[-1])  # only the pages that the kernel writes to become real
-        ptr, column, value = torch.zeros_like(room), x.column.new_empty(size), x.value.new_empty(size)
+        ptr, column, value = (
+            torch.zeros_like(room),
+            x.column.new_empty(size),
+            x.value.new_empty(size),
+        )
         matrices = (x, start, Nonzeros(ptr, column, value, m.width))
         cpu_backend(call, m.device).sparse(m, "rows", matrices, room, gain, start_gain)
         column, value = column[: ptr[-1]], value[: ptr[-1]]
@@ -117,7 +123,7 @@ def to_dense(x: Nonzeros) -> Tensor:
 
 def times(x: Nonzeros, weight: Tensor, backend: str) -> Tensor:
     """x @ weight.T"""
-    if density(x) > MAX_DENSITY:
+    if density(x) > MAX_PRODUCT_DENSITY:
         return torch.nn.functional.linear(to_dense(x), weight)
     graph = Graph.from_csr(x.ptr, x.column, (x.width, len(x.ptr) - 1))
     return drop_message(weight.t(), graph, x.value, p=0.0, backend=backend)

@@ -3,7 +3,7 @@ CSRC := ../../csrc
 SOURCES := $(wildcard $(CSRC)/*.h $(CSRC)/*/* *_shim/*) runner.cpp Makefile
 FLAGS := -std=c++17 -I$(CSRC) -pthread -Wno-psabi
 SANITISE := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
-CPU := runner.cpp $(addprefix $(CSRC)/cpu/,dispatch.cpp planner.cpp)
+CPU := runner.cpp $(addprefix $(CSRC)/cpu/,dispatch.cpp order.cpp planner.cpp)
 
 # One instruction set's kernels serve for all three, so each runner compiles only its own.
 ONLY = $(foreach isa,Baseline Avx2 Avx512,-Dk$(isa)Kernels=kKernels)

@@ -82,7 +82,8 @@ const char* serve(int64_t function, const Fields& problem, Fields launch) {
   if (function == 4) return call(dm_cpu_sort, problem, launch);
   if (function == 5) return call(dm_cpu_weigh, problem, launch);
   if (function == 6) return call(dm_cpu_attention_gradient, problem, launch);
-  return call(dm_cpu_sparse, problem, launch);
+  if (function == 7) return call(dm_cpu_sparse, problem, launch);
+  return call(dm_cpu_order, problem, launch);
 }
 #endif
 
