@@ -1,9 +1,11 @@
-"""What limits the CPU back end: threads, types, instruction sets, memory and call overhead."""
+"""What limits the CPU back end: threads, types, instruction sets, memory, order and overhead."""
 
 import ctypes
+import math
 import subprocess
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 import dropmessage_kernels as dm
 from dropmessage_kernels import backends
 from dropmessage_kernels.backends.native import Cpu
+from dropmessage_kernels.graph import order as row_order
 from dropmessage_kernels.library import CpuLibrary, cpu_library
 
 from .bench_op import CELLS, Load
@@ -58,6 +61,23 @@ def bench_variants(race: Race, load: Load, name: str) -> None:
     race(steps, **contenders.facts)
 
 
+@pytest.mark.parametrize("p", [P, 0.0])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def bench_order(
+    race: Race, load: Load, monkeypatch: pytest.MonkeyPatch, width: int, p: float
+) -> None:
+    monkeypatch.setattr(row_order, "PATIENCE_BYTES", math.inf)
+    given, ordered = (Contenders(replace(load("ogbn-arxiv")), width, "float32") for _ in range(2))
+    ordered.work.graph.prepare(self_loops=False, order_rows=True)
+    sorts = given.work.graph._plan.edges.topology.sorts.values()
+    steps = {
+        "as given": given.fused(p=p),
+        "ordered": ordered.fused(p=p),
+        "ordering": lambda: [row_order._reorder(csr) for csr in sorts],
+    }
+    race(steps, p=p, **given.facts)
+
+
 @pytest.fixture(scope="module")
 def touch_rows(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., int]:
     library = tmp_path_factory.mktemp("probe") / "probe.so"
@@ -72,7 +92,7 @@ def touch_rows(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., int]:
 def bench_gather(
     race: Race, load: Load, touch_rows: Callable[..., int], name: str, width: int
 ) -> None:
-    """The forward pass against fetching the same rows in the same order, and nothing else."""
+    """The forward pass against fetching the same rows, and nothing else."""
     contenders, threads = Contenders(load(name), width, "float32", False), torch.get_num_threads()
     parts = load(name).matrices[0].col_indices().int().chunk(8 * threads)
     rows = (contenders.x.data_ptr(), 4 * width)

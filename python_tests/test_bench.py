@@ -1,28 +1,22 @@
-"""The benchmarks and the paper's command run, at a tiny size. Nothing here looks at a time."""
+"""The benchmarks run, at a tiny size. Nothing here looks at a time."""
 
 import json
 import subprocess
 import sys
 
-import pandas as pd
 import pytest
 import torch
 
 from bench import gpu_check, graphs, plot, report
 from bench.contenders import Contenders
-from bench.paper import __main__ as paper
-from bench.paper import probes, sections
-from bench.paper.report import chosen_runs
 from bench.tables import fill_page
 from dropmessage_kernels import backends
-from dropmessage_kernels.train import loop
-from dropmessage_kernels.train.arrays import load_arrays
 
 
 def test_every_benchmark_runs_and_gets_a_table(pytestconfig, tmp_path):
     results, page = tmp_path / "results.jsonl", tmp_path / "page.md"
     chosen = "(arxiv and 16) or 128-both or 1M or build or overhead or variants or kernels"
-    chosen += " or (GAT and not 0k and not flickr) or 1k-16"
+    chosen += " or (GAT and not 0k and not flickr) or 1k-16 or (order and 64) or 0.02 or epoch"
     options = ["--shrink=500", "--rounds=1", f"--results={results}", "-k", chosen]
     subprocess.run(
         [sys.executable, "-m", "pytest", "bench", *options], cwd=pytestconfig.rootpath, check=True
@@ -61,33 +55,3 @@ def test_a_failed_stage_does_not_stop_the_others(tmp_path):
     ]
     assert [outcome.split()[0] for outcome in outcomes] == ["failed", "did", "ran", "passed"]
     assert "hello" in (tmp_path / "log.txt").read_text()
-
-
-def test_the_papers_command_resumes(arrays, tmp_path, monkeypatch):
-    data = load_arrays(arrays, None, directed=False)
-    data.x, data.edge_index = torch.cat([data.x, data.x.square()], 1), data.edge_index[:, ::4]
-    data.edge_index = torch.cat([data.edge_index, data.edge_index.flip(0)], 1).unique(dim=1)
-    monkeypatch.setattr(sections, "load_dataset", lambda *_: data)
-    monkeypatch.setattr(probes, "ATTACK", {"block_size": 500, "epochs": 2, "epochs_resampling": 1})
-    monkeypatch.setattr("bench.paper.theory.SAMPLES", 10)
-    chosen = [section for section in sections.SECTIONS if section != "molecules"]
-    arguments = [
-        *["--datasets", "cora", "--runs", "1", "--epochs", "2", "--out"],
-        str(tmp_path),
-        "--sections",
-        *chosen,
-    ]
-    paper.main(arguments)
-    page = (tmp_path / "report.md").read_text()
-    assert all(f"<!-- {name} -->\n|" in page for name in [*chosen[:-1], "regulariser", "entropy"])
-    assert "83.33 ± 0.59" in page
-    monkeypatch.setattr(loop, "run", None)
-    paper.main(arguments)
-    assert (tmp_path / "report.md").read_text() == page
-
-
-def test_the_papers_rates_are_chosen_on_validation():
-    cell = {"dataset": "cora", "model": "gcnii", "variant": "", "epochs": 1, "method": "edge"}
-    runs = [(0.1, 0, 0.5, 0.9), (0.4, 0, 0.6, 0.1), (0.4, 1, 0.2, 0.1)]
-    frame = pd.DataFrame(runs, columns=["p", "seed", "val", "test"]).assign(**cell)
-    assert chosen_runs(frame)["p"].tolist() == [0.4, 0.4]

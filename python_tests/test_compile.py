@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dropmessage_kernels as dm
 from dropmessage_kernels.backends.interface import Call
+from dropmessage_kernels.ops import dispatch
 from dropmessage_kernels.ops.arguments import read_graph, read_mask
-from dropmessage_kernels.ops.dispatch import run
 from dropmessage_kernels.ops.gated import Gate, Terms, gated_sum
 
 from .identities import IDENTITIES, loops_and_ones
@@ -58,7 +58,9 @@ def every_primitive(graph, x, weight, score, rates):
     gated = gated_sum(call, Terms(x, x), weight, Gate(x, x, None, 1.0, 0.1), mean=True)
     identity = (torch.arange(6), torch.arange(5, dtype=torch.int32), 5, False, "rows", call)
     on_cpu = (
-        [run("sparse_messages", score[:, 0], weight[:, 0], None, *identity)] if x.is_cpu else []
+        [dispatch.run("sparse_messages", score[:, 0], weight[:, 0], None, *identity)]
+        if x.is_cpu
+        else []
     )
     return [
         *on_cpu,

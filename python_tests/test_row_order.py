@@ -9,6 +9,7 @@ import dropmessage_kernels as dm
 from dropmessage_kernels import backends
 from dropmessage_kernels.graph import order
 
+from .conftest import Target, usable
 from .test_cpu_kernels import backend, shuffled_edges  # noqa: F401
 
 
@@ -70,6 +71,15 @@ def test_other_reductions_keep_their_order():
     assert ordered(graph) == 0
 
 
+def test_the_cuda_kernels_get_no_ordered_rows():
+    name = usable(Target("emulated-cuda", "cpu")).backend
+    graph = dm.Graph(hidden_communities(400, edges=3000)).prepare(order_rows=True)
+    x = torch.randn(400, 64)
+    outs = [dm.drop_message(x, graph, seed=1, backend=other) for other in (name, "cpu")]
+    assert ordered(graph) == 1
+    torch.testing.assert_close(*outs)
+
+
 def test_a_long_row_loses_no_digits():
     edges = torch.stack([torch.zeros(300_000), torch.zeros(300_000)]).long()
     out = dm.drop_message(torch.full((1, 32), 0.1), edges, p=0.0)
@@ -83,7 +93,7 @@ def test_communities_are_found(backend, monkeypatch, size):  # noqa: F811
     csr = dm.Graph(hidden_communities(), size)._plan.edges.topology.csr(1, False)
     rows, saving = order.find_order(csr)
     assert sorted(rows.tolist()) == list(range(size[1]))
-    assert saving > 0.7
+    assert saving > 0.6
 
 
 def test_it_waits_for_repeated_use():

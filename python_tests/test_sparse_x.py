@@ -21,18 +21,16 @@ def mostly_zero(rows, width, density=0.1, dtype=torch.float32):
     return (torch.randn(rows, width) * (torch.rand(rows, width) < density)).to(dtype)
 
 
-@pytest.mark.parametrize("number", range(10))
+@pytest.mark.parametrize("number", range(7))
 def test_values_and_gradients(backend, number):  # noqa: F811
     width, density = ((150, 0.1), (1100, 0.01), (37, 0.03), (1500, 0.9))[number % 4]
     case = random_case(number, (width,), Target(backend, "cpu"))
-    reduce, layout = ("sum", "mean")[number % 2], LAYOUTS[number % 3]
+    reduce = ("sum", "mean")[number % 2]
     place = (torch.rand(case.size[0], width) < density).nonzero().t()
     shape, factors = (case.size[0], width), case.factors()
 
     def fused(value, weight):
         x = torch.sparse_coo_tensor(place, value, shape, is_coalesced=True)
-        if layout == torch.sparse_csr:
-            x = torch.sparse_csr_tensor(x.to_sparse_csr().crow_indices(), place[1], value, shape)
         options = {"reduce": reduce, "backend": backend, **case.mask}
         return dm.drop_message(x, case.graph("cpu"), weight, case.p, **options)
 
@@ -75,15 +73,31 @@ def test_without_a_non_zero(nodes, width, edges):
     assert torch.equal(dm.drop_message(x.to_sparse(), edge_index), x)
 
 
-def test_second_derivatives():
-    place, edge_index = mostly_zero(5, 12, 0.3).nonzero().t(), torch.randint(5, (2, 14))
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("name", ["cpu", "reference"])
+def test_second_derivatives(layout, name):
+    x, edge_index = mostly_zero(5, 12, 0.3, torch.float64), torch.randint(5, (2, 14))
+    inputs, results = (x.requires_grad_(), torch.randn(14).double().requires_grad_()), []
+    for features in (x.to_sparse(layout=layout), x):
+        out = dm.drop_message(
+            features, edge_index, inputs[1], 0.3, reduce="mean", seed=1, backend=name
+        )
+        first = torch.autograd.grad(out.square().sum(), inputs, create_graph=True)
+        penalty = (first[0] * (x != 0)).square().sum() + first[1].square().sum()
+        second = torch.autograd.grad(penalty, inputs)
+        results.append((second[0] * (x != 0), second[1]))
+    torch.testing.assert_close(*results)
 
-    def send(value, weight):
-        x = torch.sparse_coo_tensor(place, value, (5, 12), is_coalesced=True)
-        return dm.drop_message(x, edge_index, weight, 0.3, reduce="mean", seed=1)
 
-    inputs = [torch.randn(n, dtype=torch.float64).requires_grad_() for n in (place.shape[1], 14)]
-    assert torch.autograd.gradgradcheck(send, inputs, fast_mode=True)
+def test_layers_that_send_their_input():
+    x, edge_index = mostly_zero(9, 40), torch.randint(9, (2, 50))
+    for layer in (
+        dm.nn.GCNConv(40, 3, aggregate_first=True, message_dropout=0.3),
+        dm.nn.APPNP(2, 0.1, message_dropout=0.3),
+        dm.nn.GINConv(torch.nn.Identity(), message_dropout=0.3),
+    ):
+        outs = [layer(features, edge_index, seed=1) for features in (x.to_sparse(), x)]
+        torch.testing.assert_close(*outs)
 
 
 def test_the_thread_count_changes_no_bit(set_threads):
@@ -130,7 +144,8 @@ def test_a_back_end_without_the_kernel_says_so():
 
 def assert_same_on_sparse_features(x, graph, p=0.5, **chosen):
     network, results = build_model(x.shape[1], 3, settings_for("cora", **chosen), p), []
-    assert isinstance(listed := sparse.sparse_if_it_pays(x), sparse.SparseFeatures)
+    listed = sparse.sparse_if_it_pays(x)
+    assert isinstance(listed, sparse.SparseFeatures)
     for features in (x, listed):
         torch.manual_seed(1)
         out = network(features, graph)

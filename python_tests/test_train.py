@@ -214,12 +214,11 @@ def test_gcniis_convolutions_decay_at_their_own_rate():
 
 @pytest.mark.parametrize("drops", [False, True])
 def test_linear_inputs_are_dropped_only_on_request(drops):
-    model = build_model(50, 3, settings_for("cora", model="dagnn", drop_linear_inputs=drops), 0.5)
-    inputs = []
-    for layer in model.layers[::2]:
-        layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
-    model(torch.ones(20, 50), dm.Graph(torch.randint(20, (2, 60)), 20))
-    assert [bool((x == 0).any()) for x in inputs] == [drops, False]
+    settings = settings_for("cora", model="dagnn", hops=0, drop_linear_inputs=drops)
+    model, x = build_model(50, 3, settings, 0.5), torch.ones(20, 50)
+    graph = dm.Graph(torch.randint(20, (2, 60)), 20)
+    assert torch.equal(model(x, graph), model(x, graph)) != drops
+    assert model.drop_features(x, layer=model.layers[-1]) is x  # which masks its own messages
 
 
 @pytest.mark.parametrize("raw", [False, True])

@@ -16,6 +16,7 @@ _REPORTED = {
         ("cora citeseer pubmed", "gcn", 10),
         ("cora", "gat appnp", 5),
     ],
+    "links": [("cora", "gcn", 10)],
     "deep": [("cora", "dagnn gcnii", RUNS)],
     "molecules": [("ogbg-molhiv", "gcn", RUNS)],
 }

@@ -10,48 +10,39 @@ from dropmessage_kernels.train.settings import METHODS
 from ..tables import fill_page, from_dicts
 from .sections import SECTIONS
 from .store import Store
+from .summary import SUMMARISED, missing, searched, spread, summary, with_published
 
 CELL = ["dataset", "model", "variant", "epochs"]
-_PUBLISHED = pd.read_csv(Path(__file__).with_name("published.csv"), comment="#")
-_PUBLISHED = (
-    _PUBLISHED.fillna({"variant": ""}).set_index(["section", *CELL[:3], "method"]).sort_index()
-)
-
-
-def _spread(scores: "pd.Series[float]") -> str:
-    deviation = f" ± {100 * scores.std():.1f}" if len(scores) > 1 else ""
-    return f"{100 * scores.mean():.1f}{deviation}"
-
-
-def _published(*key: object) -> str:
-    if key not in _PUBLISHED.index:
-        return ""
-    mean, deviation = _PUBLISHED.loc[[key]].iloc[0]
-    return f"{mean:.2f}" + ("" if pd.isna(deviation) else f" ± {deviation:.2f}")
 
 
 def chosen_runs(runs: pd.DataFrame) -> pd.DataFrame:
-    """Of a method's rates, the one whose first seed was best on validation."""
+    """Of a method's newest set-up, the rate whose first seed was best on validation."""
+    if "setup" in runs:
+        setup = runs["setup"].fillna("")
+        newest = setup.groupby([runs[name] for name in (*CELL, "method")]).transform("last")
+        assumed = runs["setup"].isna() & (runs["model"] == "gcn") & ~newest.str.contains("=link")
+        runs = runs[(setup == newest) | assumed]
     first = runs[runs["seed"] == 0]
     best = first.loc[first.groupby([*CELL, "method"], sort=False)["val"].idxmax()]
     return best[[*CELL, "method", "p"]].merge(runs)
 
 
-def _scores(section: str, runs: pd.DataFrame) -> str:
+def _scores(runs: pd.DataFrame) -> str:
     rows = []
     for (dataset, model, variant, epochs, method, p), own in runs.groupby(
-        [*CELL, "method", "p"], sort=False
+        ["dataset", "model", "shown", "epochs", "method", "p"], sort=False
     ):
         row = {"data": f"{dataset} {variant}".strip(), "model": model, "method": method}
-        row |= {"p": p if method in METHODS[1:] else "", "epochs": epochs, "runs": len(own)}
-        row["ours"] = _spread(own["test"])
+        row |= {"p": p if method.partition(",")[0] in METHODS[1:] else "", "epochs": epochs}
+        row |= {"runs": len(own), "ours": spread(own["test"])}
+        own = own.dropna(axis=1, how="all")
         if "mad_gap" in own:
-            row["MADGap x 100"] = _spread(own["mad_gap"])
+            row["MADGap x 100"] = spread(own["mad_gap"])
         elif "attacked" in own:
             attacked = pd.DataFrame(list(own["attacked"]))
-            row |= {f"{budget} flipped": _spread(attacked[budget]) for budget in attacked}
+            row |= {f"{budget} flipped": spread(attacked[budget]) for budget in attacked}
         else:
-            row["paper"] = _published(section, dataset, model, variant, method)
+            row["paper"] = " ± ".join(f"{own[c].iloc[0]:.2f}" for c in ("mean", "std") if c in own)
         rows.append(row)
     return from_dicts(rows)
 
@@ -104,9 +95,17 @@ def write_report(out: Path, page: Path) -> None:
     records = {section: Store(out / f"{section}.json").records for section in SECTIONS}
     theory = records.pop("theory")
     runs = {name: chosen_runs(pd.DataFrame(own)) for name, own in records.items() if own}
-    tables = {name: _scores(name, own) for name, own in runs.items()}
+    every, tables = with_published(runs), {}
+    if runs.keys() & SUMMARISED.keys():
+        tables["summary"] = summary(every)
+    if "deep" in runs:
+        tables["searched"] = searched(every)
+    text = page.read_text(encoding="utf-8") if page.exists() else ""
+    for name in runs:  # a page with the summary needs no second table of the same runs
+        if name not in SUMMARISED or "<!-- summary -->" not in text or f"<!-- {name} -->" in text:
+            tables[name] = _scores(every[every["section"] == name])
     if records["depth"] or records["attack"]:
         depth, attack = (runs.get(name, pd.DataFrame()) for name in ("depth", "attack"))
         _draw(depth, attack, page.with_suffix(".png"))
         tables["figure"] = f"![MADGap, accuracy, loss and attack]({page.with_suffix('.png').name})"
-    fill_page(page, tables | _theory(theory))
+    fill_page(page, tables | _theory(theory) | {"missing": missing(every)})

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,9 @@ SECTIONS = (
     "attack", "theory",
 )  # fmt: skip
 SEARCHED_RATES = (0.1, 0.4, 0.7)
-"""Where the paper gives no rate, the best of these on validation with the first seed."""
+DEEP_RATES = (0.4, 0.6, 0.8)
+GCNII_LAYERS = {"cora": 64, "citeseer": 32}
+"""As its authors have it, and 16 on other data."""
 SMALL_MOLECULE_MODEL = {"layers": 3, "hidden": 64, "epochs": 8}
 
 
@@ -77,13 +79,12 @@ class Sections:
             for method in METHODS:
                 self._train(cell, method, seed, **more)
 
-    def _with_searched_rates(self, cell: Record, also_usual: bool = False, **more: Any) -> None:
-        rates = [None] * also_usual + [*SEARCHED_RATES]
-        for method in METHODS:
-            tried = [self._train(cell, method, 0, p=p, **more) for p in rates]
-            best = max(tried, key=lambda record: record["val"])
-            for seed in self._seeds(cell):
-                self._train(cell, method, seed, p=best["p"], **more)
+    def _search(self, cell: Record, method: str, rates: Sequence[Any], **more: Any) -> None:
+        """Trains at the rate that is best on validation with the first seed."""
+        tried = [self._train(cell, method, 0, p=p, **more) for p in rates]
+        best = max(tried, key=lambda record: record["val"])
+        for seed in self._seeds(cell):
+            self._train(cell, method, seed, p=best["p"], **more)
 
     def nodes(self) -> None:
         """Table 2, node classification."""
@@ -127,7 +128,12 @@ class Sections:
     def deep(self) -> None:
         """Table 9: DAGNN and GCNII."""
         for cell in self._cells():
-            self._with_searched_rates(cell)
+            is_gcnii = cell["model"] == "gcnii"
+            depth = {"layers": GCNII_LAYERS.get(cell["dataset"], 16) if is_gcnii else None}
+            self._search(cell, "message", DEEP_RATES, drop_linear_inputs=True, **depth)
+            for method in METHODS[:-1]:
+                self._search(cell, method, DEEP_RATES, **depth)
+            self._search(cell, "message, hops only", DEEP_RATES, drop="message", **depth)
 
     def augmented(self) -> None:
         """Table 10. Each augmentation changes a fifth of the graph."""
@@ -159,7 +165,9 @@ class Sections:
             self._all_methods(cell | {"variant": "2 layers"}, layers=2, probe=probe)
             for layers in (3, 4, 6):  # the paper's rates are for two
                 deeper = cell | {"variant": f"{layers} layers"}
-                self._with_searched_rates(deeper, also_usual=True, layers=layers, probe=probe)
+                for method in METHODS:
+                    rates = [None, *SEARCHED_RATES]
+                    self._search(deeper, method, rates, layers=layers, probe=probe)
 
     def attack(self) -> None:
         """Figure 3."""

@@ -46,8 +46,7 @@ class GatherPass {
   static constexpr int kStep = kLanes<Real>;
 
   // The kinds of sum. Each gives the weights of an edge's vector number v. With kByBlock, each
-  // block of a row is one chain of additions wherever batches end, so no bit depends on the rows'
-  // order.
+  // block of a row is one chain of additions wherever batches end, so the rows' order is free.
   template <bool kKeepBits>
   struct ByEdge {
     static constexpr bool kMasked = kKeepBits, kExtremum = false, kByBlock = true;
@@ -176,8 +175,8 @@ class GatherPass {
   const DmGatherReduce& op_;
   const DmMessages& m_;
   const Sink<T> sink_;
-  alignas(
-      kCacheLine) Real block_[kPanelColumns];  // the sum so far of a block that a batch ended in
+  // The sum so far of a block that a batch ended in.
+  alignas(kCacheLine) Real block_[kPanelColumns];
 };
 
 template <class T>

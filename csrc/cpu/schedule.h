@@ -56,8 +56,8 @@ class Tasks {
     const int64_t step = min(task * length_, csr_.rows + csr_.ptr[csr_.rows]);
     const int32_t row = row_at(csr_, step), first = csr_.ptr[row];
     const int64_t piece = (step - row - first) / length_;
-    if (piece && piece == (csr_.ptr[row + 1] - first) / length_)
-      return {row + 1, csr_.ptr[row + 1]};
+    const bool in_rest = piece && piece == (csr_.ptr[row + 1] - first) / length_;
+    if (in_rest) return {row + 1, csr_.ptr[row + 1]};
     return {row, int32_t(first + piece * length_)};
   }
 

@@ -22,13 +22,27 @@ struct Piece {
   Real weight;      // and with the call's
 };
 
-// Calls kept(piece, column, place in x) for each pair that the mask keeps, in the order of the
-// rows.
-template <class Real, class Kept>
+constexpr int kLine = 1024;  // pairs
+
+// The pairs of a line that the mask has kept, in the order of the rows.
+template <class Real>
+struct Kept {
+  DM_INLINE const Piece<Real>& piece(int i) const { return pieces[piece_of[place[i]]]; }
+  DM_INLINE int32_t column(int i) const { return columns[place[i]]; }
+  DM_INLINE int64_t nonzero(int i) const { return piece(i).nonzero + place[i]; }
+
+  int count;
+  const uint16_t* place;
+  const int32_t *piece_of, *columns;
+  const Piece<Real>* pieces;
+};
+
+// Calls take(Kept) for one line after the other.
+template <class Real, class Take>
 class Pairs {
  public:
-  Pairs(const DmSparse& op, Kept kept)
-      : m_(op.messages), x_(op.x), kept_(kept), philox_(m_.mask, 0, 0) {}
+  Pairs(const DmSparse& op, Take take)
+      : m_(op.messages), x_(op.x), take_(take), philox_(m_.mask, 0, 0) {}
 
   void run(int32_t first_row, int32_t last_row) {
     const DmCsr& csr = m_.csr;
@@ -42,7 +56,7 @@ class Pairs {
   }
 
  private:
-  static constexpr int kLine = 1024, kStep = kLanes<int32_t>;
+  static constexpr int kStep = kLanes<int32_t>;
   static constexpr int kGroup = 64;  // pairs whose keep bits share a word
   using Ints = Vec<int32_t>;
 
@@ -114,19 +128,27 @@ class Pairs {
       const uint64_t present = ~uint64_t{0} >> max(first + kGroup - pairs_, 0);
       keep[first / kGroup] = m_.mask.drops ? draw(first) & present : present;
     }
+    // Places are listed eight at a time, so that only one loop's end is hard to predict.
+    uint16_t place[kLine + 8];
+    int count = 0;
     for (int first = 0; first < pairs_; first += kGroup) {
-      for (uint64_t bits = keep[first / kGroup]; bits; bits &= bits - 1) {
-        const int at = first + __builtin_ctzll(bits);
-        const Piece<Real>& piece = pieces_[piece_[at]];
-        kept_(piece, column_[at], piece.nonzero + at);
+      uint64_t bits = keep[first / kGroup];
+      uint16_t* next = place + count;
+      count += __builtin_popcountll(bits);
+      for (; bits; next += 8) {
+        DM_UNROLL
+        for (int i = 0; i < 8; ++i, bits &= bits - 1) {
+          next[i] = uint16_t(first + __builtin_ctzll(bits | uint64_t{1} << 63));
+        }
       }
     }
+    take_(Kept<Real>{count, place, piece_, column_, pieces_});
     pairs_ = piece_count_ = 0;
   }
 
   const DmMessages& m_;
   const DmNonzeros& x_;
-  Kept kept_;
+  Take take_;
   const Philox philox_;
   int32_t pairs_ = 0, piece_count_ = 0;
   alignas(64) int32_t column_[kLine + kStep] = {}, id_low_[kLine + kStep] = {},
@@ -150,51 +172,80 @@ class SparseTask {
 
   // Returns false if there was no memory.
   bool run() const {
-    return op_.to == DM_TO_ROWS ? sum_rows() : op_.to == DM_TO_DOTS ? dot_edges() : sum_values();
+    if (op_.to == DM_TO_ROWS) return op_.out.ptr ? sum_rows<true>() : sum_rows<false>();
+    return op_.to == DM_TO_DOTS ? dot_edges() : sum_values();
   }
 
  private:
-  template <class Kept>
-  DM_INLINE void for_each_kept(Kept kept) const {
-    Pairs<Real, Kept>(op_, kept).run(first_row_, last_row_);
+  template <class Take>
+  DM_INLINE void for_each_line(Take take) const {
+    Pairs<Real, Take>(op_, take).run(first_row_, last_row_);
   }
 
-  // Gustavson's method: a dense row of sums, and a list of the columns that have been touched.
+  template <class Each>
+  DM_INLINE void for_each_kept(Each each) const {
+    for_each_line([&](const Kept<Real> kept) DM_ALWAYS {
+      for (int i = 0; i < kept.count; ++i) each(kept.piece(i), kept.column(i), kept.nonzero(i));
+    });
+  }
+
+  // Gustavson's method: a dense row of sums, and if kListed, a list of the columns in use.
+  template <bool kListed>
+  struct Row {
+    DM_INLINE void add(int32_t column, double value) {
+      if (kListed) {
+        list[count] = column;
+        count += marks[column] != ~number;
+        marks[column] = ~number;
+      }
+      sums[column] += value;
+    }
+
+    double* sums;
+    int32_t *marks, *list;
+    int32_t number, count;
+    int64_t written;  // of a sparse `out`
+  };
+
+  template <bool kListed>
+  DM_INLINE void finish(Row<kListed>& row) const {
+    if (const DmNonzeros& y = op_.y; y.ptr) {
+      for (int64_t k = y.ptr[row.number], end = y.ptr[row.number + 1]; k < end; ++k) {
+        row.add(y.column[k], op_.y_gain * y_[k]);
+      }
+    }
+    Real* __restrict out = out_ + (kListed ? row.written : row.number * width_);
+    for (int64_t i = 0, count = kListed ? row.count : width_; i < count; ++i) {
+      double& sum = row.sums[kListed ? row.list[i] : i];
+      out[i] = Real(sum);
+      sum = 0;
+    }
+    if (kListed) {
+      if (row.count) memcpy(op_.out.column + row.written, row.list, row.count * sizeof(int32_t));
+      op_.out.ptr[row.number + 1] = row.count;
+    }
+    row.written += row.count, row.count = 0, ++row.number;
+  }
+
+  template <bool kListed>
   bool sum_rows() const {
     const Scratch<double> sums(width_, kZeroed);
-    const Scratch<int32_t> marks(width_, kZeroed), list(width_ + 1);
+    const Scratch<int32_t> marks(kListed * width_, kZeroed), list(kListed * width_ + 1);
     if (!sums.data || !marks.data || !list.data) return false;
-    int32_t row = first_row_, touched = 0;
-    int64_t written = op_.out.ptr ? op_.room[row] : 0;
+    const int64_t start = kListed ? op_.room[first_row_] : 0;
+    Row<kListed> open = {sums.data, marks.data, list.data, first_row_, 0, start};
 
-    const auto add = [&](int32_t column, double value) DM_ALWAYS {
-      list.data[touched] = column;
-      touched += marks.data[column] != ~row;
-      marks.data[column] = ~row;
-      sums.data[column] += value;
-    };
-    const auto finish_row = [&] {
-      if (const DmNonzeros& y = op_.y; y.ptr) {
-        for (int64_t k = y.ptr[row]; k < y.ptr[row + 1]; ++k) add(y.column[k], op_.y_gain * y_[k]);
+    for_each_line([&](const Kept<Real> kept) DM_ALWAYS {
+      Row<kListed> row = open;  // a copy that can stay in registers
+      const Real* const x = x_;
+      const double gain = op_.gain;
+      for (int i = 0; i < kept.count; ++i) {
+        while (__builtin_expect(row.number < kept.piece(i).row, 0)) finish(row);
+        row.add(kept.column(i), gain * kept.piece(i).weight * x[kept.nonzero(i)]);
       }
-      if (op_.out.ptr) {
-        for (int32_t i = 0; i < touched; ++i) out_[written + i] = Real(sums.data[list.data[i]]);
-        if (touched) memcpy(op_.out.column + written, list.data, touched * sizeof(int32_t));
-        op_.out.ptr[row + 1] = touched;
-        written += touched;
-      } else {
-        Real* out = static_cast<Real*>(memset(out_ + row * width_, 0, width_ * sizeof(Real)));
-        for (int32_t i = 0; i < touched; ++i) out[list.data[i]] = Real(sums.data[list.data[i]]);
-      }
-      for (; touched; --touched) sums.data[list.data[touched - 1]] = 0;
-    };
-
-    const double gain = op_.gain;
-    for_each_kept([&](const Piece<Real>& piece, int32_t column, int64_t k) DM_ALWAYS {
-      for (; row < piece.row; ++row) finish_row();
-      add(column, gain * piece.weight * x_[k]);
+      open = row;
     });
-    for (; row < last_row_; ++row) finish_row();
+    while (open.number < last_row_) finish(open);
     return true;
   }
 

@@ -36,7 +36,7 @@ class _Native:
         softmax: Softmax | None = None,
     ) -> None:
         at = self.library.address
-        if m.csr.nodes * m.width * out.itemsize >= order.FAR_BYTES and out.is_cpu:
+        if m.csr.nodes * m.width * out.itemsize >= order.FAR_BYTES and isinstance(self, Cpu):
             is_plain = reduce in ("sum", "mean") and m.winner is None and m.weight_heads == 1
             if is_plain and m.width * out.itemsize >= order.WIDE_BYTES:
                 m.direction = order.for_wide_sum(m.direction, m.width * out.itemsize)

@@ -43,7 +43,9 @@ class Hop(NamedTuple):
     def takes_residual(self, x: Tensor, residual: Tensor) -> bool:
         """Whether the kernel that sends `x` can add this as it writes each row."""
         fits = residual.dtype == x.dtype and residual.shape == (self.call.plan.targets, x.shape[-1])
-        return fits and self.reduce in ("sum", "mean")
+        return (
+            fits and self.reduce in ("sum", "mean") and x.layout == residual.layout == torch.strided
+        )
 
     def sources(self, x: Tensor) -> Tensor:
         """The rows that the edges come from, with those of other ranks."""

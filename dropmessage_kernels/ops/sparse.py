@@ -1,8 +1,8 @@
 """drop_message of a sparse x, on the CPU.
 
-The sum of `weight * keep * scale * value * y[target]` over all edges and non-zeros is linear in each
-of `value`, `weight` and `y`. The primitive is its derivative by one of the three, given the other
-two: by `y` the output, by the others their gradients. So all its own derivatives are itself again.
+The sum of `weight * keep * scale * value * y[target]` over all edges and non-zeros is linear in
+each of `value`, `weight` and `y`. The primitive is its derivative by one of the three, given the
+other two: by `y` the output, by the others their gradients. So its derivatives are itself again.
 """
 
 from collections.abc import Sequence
@@ -107,21 +107,22 @@ def _rows_and_columns(x: Tensor) -> tuple[Tensor, Tensor]:
     return row, expand_rows(ptr, len(row))
 
 
+def _values(x: Tensor) -> Tensor:
+    return x._values() if x.layout == torch.sparse_coo and not x.is_coalesced() else x.values()
+
+
 def read_nonzeros(x: Tensor) -> Nonzeros:
-    """With values that are differentiable. torch itself does not check a sparse tensor's indices."""
+    """With differentiable values. torch itself does not check a sparse tensor's indices."""
+    if x.requires_grad and not (x.layout == torch.sparse_coo and x.is_coalesced()):
+        read_nonzeros(x.detach())
+        x = x.to_sparse_coo().coalesce()  # any other's values() lose their second derivative
+    value = _values(x)
     if x.layout == torch.sparse_csr:
-        ptr, column, value = x.crow_indices().long(), x.col_indices(), x.values()
+        ptr, column = x.crow_indices().long(), x.col_indices()
         _check_compressed(ptr, x.shape[0], len(column))
     else:
         row, column = _rows_and_columns(x)
         _check_indices(row, "row", x.shape[0])
-        if x.layout == torch.sparse_csc or x.is_coalesced():
-            value = x.values()
-        elif x.requires_grad:  # values() needs that
-            _check_indices(column, "column", x.shape[1])
-            return read_nonzeros(x.coalesce())
-        else:
-            value = x._values()
         if (row[1:] < row[:-1]).any():
             row, order = row.sort(stable=True)
             column, value = column[order], value[order]
@@ -142,5 +143,5 @@ def reduce_sparse(call: Call, x: Tensor, weight: Tensor | None, reduce: str) -> 
         return run("gather_reduce", x.to_dense(), weight, None, None, *options)
     cpu_backend(call, x.device)
     ptr, column, value, width = read_nonzeros(x)
-    options = (width, reduce == "mean", "rows", call)
-    return run("sparse_messages", value, weight, None, ptr, column, *options).to(x.dtype)
+    structure = (ptr, column, width, reduce == "mean", "rows", call)
+    return run("sparse_messages", value, weight, None, *structure).to(x.dtype)

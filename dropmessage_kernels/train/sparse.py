@@ -112,7 +112,8 @@ def send(
     """
     heads = 1 if weight is None or weight.dim() == 1 else weight.shape[1]
     weight = None if weight is None else weight.to(real_dtype(x.value.dtype))
-    return Nonzeros(*_Send.apply(weight, call, x, gain, start, start_gain), heads * x.width)
+    ptr, column, value = _Send.apply(weight, call, x, gain, start, start_gain)
+    return Nonzeros(ptr, column, value, heads * x.width)
 
 
 def to_dense(x: Nonzeros) -> Tensor:
