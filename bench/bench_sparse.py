@@ -52,7 +52,8 @@ def bench_epoch(race: Race, cora: NodeData, model: str) -> None:
 
         return step
 
-    race({name: on(x) for name, x in inputs.items()}, repeats=3, graph=cora.name, model=model)
+    repeats = 30 if model == "gcn" else 3  # the first one finds the cache cold
+    race({name: on(x) for name, x in inputs.items()}, repeats=repeats, graph=cora.name, model=model)
 
 
 @pytest.mark.parametrize("density", [0.002, 0.02, 0.1])

@@ -33,7 +33,7 @@ def _scores(runs: pd.DataFrame) -> str:
         ["dataset", "model", "shown", "epochs", "method", "p"], sort=False
     ):
         row = {"data": f"{dataset} {variant}".strip(), "model": model, "method": method}
-        row |= {"p": p if method.partition(",")[0] in METHODS[1:] else "", "epochs": epochs}
+        row |= {"p": p if str(method).partition(",")[0] in METHODS[1:] else "", "epochs": epochs}
         row |= {"runs": len(own), "ours": spread(own["test"])}
         own = own.dropna(axis=1, how="all")
         if "mad_gap" in own:

@@ -52,7 +52,7 @@ def searched(runs: pd.DataFrame) -> str:
         row = {"data": dataset, "model": model}
         by_method = dict(list(cell.groupby("method")))
         row |= {m: by_method[m]["p"].iloc[0] for m in METHODS[1:] if m in by_method}
-        for method in by_method.keys() - set(METHODS):
+        for method in map(str, by_method.keys() - set(METHODS)):
             own = by_method[method]
             row[method] = f"{own['p'].iloc[0]}, scoring {spread(own['test'])}"
         rows.append(row)

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from ..backends.interface import Call, Messages, Nonzeros, real_dtype
 from ..graph import Graph
 from ..graph.planner import expand_rows
+from ..graph.topology import check_count
 from ..ops import drop_message, drop_rows
 from ..ops.sparse import cpu_backend, read_nonzeros
 
@@ -126,5 +127,6 @@ def times(x: Nonzeros, weight: Tensor, backend: str) -> Tensor:
     """x @ weight.T"""
     if density(x) > MAX_PRODUCT_DENSITY:
         return torch.nn.functional.linear(to_dense(x), weight)
-    graph = Graph.from_csr(x.ptr, x.column, (x.width, len(x.ptr) - 1))
+    check_count(len(x.value), "edges")
+    graph = Graph.from_csr(x.ptr.int(), x.column, (x.width, len(x.ptr) - 1))
     return drop_message(weight.t(), graph, x.value, p=0.0, backend=backend)
