@@ -1,5 +1,7 @@
 """Features that are mostly zero, against the same features as a dense matrix."""
 
+from typing import Any
+
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ from dropmessage_kernels.train.tasks import NodeTask
 from .bench_cpu import _cpu_only  # noqa: F401
 from .bench_op import Load
 from .contenders import P
-from .race import Race, Step
+from .race import Race, Step, machine
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +32,13 @@ def cora(pytestconfig: pytest.Config) -> NodeData:
     return NodeData("generated like cora", "cora", edge_index, words, y)
 
 
+@pytest.mark.parametrize("threads", [1, None], ids=["one thread", "all threads"])
 @pytest.mark.parametrize("model", ["gcn", "gat", "appnp"])
-def bench_epoch(race: Race, cora: NodeData, model: str) -> None:
+def bench_epoch(race: Race, cora: NodeData, model: str, threads: int | None) -> None:
     """The trainer's own model and rate: forward, loss, backward and Adam."""
-    settings = settings_for("cora", model=model)
+    settings, every = settings_for("cora", model=model), torch.get_num_threads()
+    machine(race.device)  # which is described with all its threads
+    torch.set_num_threads(threads or every)
     task = NodeTask(cora, settings, seed=0)
     network = build_model(task.inputs, task.outputs, settings, task.rate)
     optimiser = torch.optim.Adam(network.parameters(), settings.lr, fused=True)
@@ -53,7 +58,8 @@ def bench_epoch(race: Race, cora: NodeData, model: str) -> None:
         return step
 
     repeats = 30 if model == "gcn" else 3  # the first one finds the cache cold
-    race({name: on(x) for name, x in inputs.items()}, repeats=repeats, graph=cora.name, model=model)
+    facts: dict[str, Any] = {"graph": cora.name, "model": model, "threads": threads or every}
+    race({name: on(x) for name, x in inputs.items()}, repeats=repeats, **facts)
 
 
 @pytest.mark.parametrize("density", [0.002, 0.02, 0.1])

@@ -153,7 +153,7 @@ _ROWS: dict[str, Callable[[Record], list[Row]]] = {
     "variants": lambda r: _relative(r, _cell(r)),
     "order": lambda r: _relative(r, _cell(r) | {"p": r["p"]}),
     "sparse": lambda r: _relative(r, _cell(r) | {"non-zeros": f"{r['density']:.1%}"}),
-    "epoch": lambda r: _relative(r, {"graph": r["graph"], "model": r["model"]}),
+    "epoch": lambda r: _relative(r, {name: r[name] for name in ("graph", "model", "threads")}),
     "gather": _gather,
     "build": _build,
     "overhead": _overhead,
