@@ -197,7 +197,9 @@ def test_refusals(arrays, tmp_path, monkeypatch, capsys, options, message):
         ("cora", {"model": "gcnii", "weight_decay": 0.0}, {"conv_weight_decay": None}),
         *((name, {"model": "gcnii"}, {"layers": 8}) for name in (*DATASETS, "tables")),
         ("tolokers", {"model": "dagnn"}, {"layers": 2}),
-        ("cora", {"task": "link"}, {"raw_features": True}),
+        ("cora", {"task": "link"}, {"raw_features": True, "weight_decay": 5e-4}),
+        ("pubmed", {"task": "link"}, {"raw_features": True, "lr": 0.01, "weight_decay": 0.0}),
+        ("cora", {"model": "dagnn"}, {"epochs": 1000, "patience": None}),
     ],
 )
 def test_defaults(family, chosen, expected):
