@@ -12,7 +12,7 @@ import torch
 
 from bench.paper import __main__ as paper
 from bench.paper import probes, sections
-from bench.paper.cells import PUBLISHED
+from bench.paper.cells import PUBLISHED, cells
 from bench.paper.report import chosen_runs
 from bench.paper.store import Store
 from bench.paper.summary import missing, with_published
@@ -60,6 +60,15 @@ def test_the_command_without_options_has_the_runs_of_the_page(pytestconfig, tmp_
     monkeypatch.setattr(sections, "load_dataset", lambda *_: SimpleNamespace(metric="roc_auc"))
     paper.main(["--out", str(tmp_path / "out"), "--page", str(page)])
     assert page.read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("section", "dataset", "model", "runs"),
+    [("nodes", "cora", "gat", 5), ("nodes", "flickr", "gcn", 10), ("links", "pubmed", "gat", 3)],
+)
+def test_a_chosen_cell_has_the_runs_of_the_page_or_of_its_section(section, dataset, model, runs):
+    options = SimpleNamespace(datasets=[dataset], models=[model], runs=None, all=False)
+    assert cells(section, options) == {(dataset, model): runs}
 
 
 @pytest.mark.parametrize(("model", "trainings"), [("gcn", 0), ("gat", 5)])

@@ -21,7 +21,11 @@ def main(argv: list[str] | None = None) -> None:
     add("--all", action="store_true", help="every published cell whose data is public")
     add("--datasets", nargs="+", choices=DATASETS, help="default: each section's own")
     add("--models", nargs="+", choices=MODELS, help="default: each section's own")
-    add("--runs", type=count, help="default: as many as docs/paper.md has, else 3")
+    add(
+        "--runs",
+        type=count,
+        help="default: as docs/paper.md has, else 10 for nodes and 3 for others",
+    )
     add("--epochs", type=count, help="default: each data set's own")
     add("--full-size", action="store_true", help="for molecules: 5 layers of 300, 100 epochs")
     add("--device", default="cpu")

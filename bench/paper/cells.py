@@ -15,8 +15,16 @@ _REPORTED = {
     "nodes": [
         ("cora citeseer pubmed", "gcn", 10),
         ("cora", "gat appnp", 5),
+        ("citeseer", "gat appnp", RUNS),
+        ("pubmed", "appnp", RUNS),
     ],
-    "links": [("cora", "gcn", 10)],
+    "links": [
+        ("cora", "gcn", 10),
+        ("citeseer", "gat", 7),
+        ("cora citeseer", "gcn gat appnp", RUNS),
+        ("pubmed", "gcn", RUNS),
+    ],
+    "rates": [("cora", "gcn gat appnp", RUNS)],
     "deep": [("cora", "dagnn gcnii", RUNS)],
     "molecules": [("ogbg-molhiv", "gcn", RUNS)],
 }
@@ -25,14 +33,15 @@ _REPORTED = {
 def cells(section: str, options: Namespace) -> dict[tuple[str, str], int]:
     """The number of runs for each data set and model that the options ask for."""
     runs: dict[tuple[str, str], int] = {}
-    published = PUBLISHED[PUBLISHED["section"] == section]
-    lines = _REPORTED.get(section, [("cora", "gcn", RUNS)])
+    for datasets, models, count in _REPORTED.get(section, [("cora", "gcn", RUNS)]):
+        for cell in itertools.product(datasets.split(), models.split()):
+            runs.setdefault(cell, count)
+    pairs = list(runs)
     if options.all:
-        pairs = published[["dataset", "model"]].drop_duplicates().itertuples(index=False)
-        lines = [*lines, *((dataset, model, RUNS) for dataset, model in pairs)]
-    for datasets, models, count in lines:
-        for cell in itertools.product(
-            options.datasets or datasets.split(), options.models or models.split()
-        ):
-            runs.setdefault(cell, options.runs or count)
-    return runs
+        published = PUBLISHED[PUBLISHED["section"] == section]
+        pairs += zip(published["dataset"], published["model"], strict=True)
+    return {
+        cell: options.runs or runs.get(cell, 10 if section == "nodes" else RUNS)
+        for dataset, model in pairs
+        for cell in itertools.product(options.datasets or [dataset], options.models or [model])
+    }
