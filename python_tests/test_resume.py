@@ -30,6 +30,14 @@ def train(arrays, tmp_path, monkeypatch):
     )
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell's background jobs start with SIGINT ignored, and the trainer leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def at_call(monkeypatch, owner, name, number, action):
     calls, original = itertools.count(1), getattr(owner, name)
 
@@ -73,7 +81,7 @@ def assert_same_bits(*folders):
         ("--dataset ogbg-molhiv --batch-size 2", 1),
     ],
 )
-def test_a_resumed_run_has_the_same_bits(train, monkeypatch, capsys, options, step):
+def test_a_resumed_run_has_the_same_bits(train, ctrl_c, monkeypatch, capsys, options, step):
     assert train(f"{options} --out whole") == 0
     signal_at_step(monkeypatch, step)
     assert train(f"{options} --out parts") == 143
