@@ -1,6 +1,12 @@
 import functools
+import gc
 import os
 from typing import NamedTuple
+
+# Workers share the cores, so an idle thread that spins holds up another worker's.
+# OpenMP reads this when torch is imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import numpy as np
 import pytest
@@ -106,6 +112,12 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, so collect less often, and without walking modules and tests."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session")
