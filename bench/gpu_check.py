@@ -25,11 +25,8 @@ from .tables import from_dicts
 ROOT = Path(__file__).parents[1]
 TOTAL_SECONDS = 570
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-_NEEDS_NO_GPU = (
-    *("bench", "bonds", "datasets", "distributed", "drop_rates", "own_graph", "packaging"),
-    *("predict", "resume", "sampled", "table_inputs", "train", "train_outputs"),
-)
-_SMALL_CASE = ["python_tests/test_gpu.py", "-k", "other_launch_parameters"]
+_NEEDS_NO_GPU = ("bench/test_bench.py", "install", "test_distributed.py", "train")
+_SMALL_CASE = ["python_tests/backends/test_gpu.py", "-k", "other_launch_parameters"]
 
 
 @dataclass
@@ -52,7 +49,7 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     ]
 
     # A rehearsal runs the CUDA source in the tests' emulator, which has the host's sanitisers.
-    ignored = [f"--ignore=python_tests/test_{name}.py" for name in _NEEDS_NO_GPU]
+    ignored = [f"--ignore=python_tests/{name}" for name in _NEEDS_NO_GPU]
     ignored += ["--continue-on-collection-errors"]  # a bare machine may lack a file's imports
     selection = ["-k", "emulated-cuda and known_masks"] if rehearse else ["-m", "gpu"]
     shards, one_thread = max(min(cores - 4, 12), 2), {"OMP_NUM_THREADS": "1"}

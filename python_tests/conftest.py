@@ -103,12 +103,30 @@ def set_threads():
 
 def pytest_addoption(parser):
     parser.addoption("--shard", default="0/1", help="I/N runs every Nth test, from number I on")
+    parser.addoption("--quick", action="store_true", help="one case of each test that is not slow")
+
+
+def one_case_of_each(items):
+    """The first that runs on the native CPU kernels, if a test has cases for several builds."""
+
+    def is_quick(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        builds = [value for value in values if isinstance(value, Target)]
+        marked = item.get_closest_marker("slow") or item.get_closest_marker("gpu")
+        return not marked and all(build.backend in ("cpu", *ISAS) for build in builds)
+
+    chosen = {}
+    for item in filter(is_quick, items):
+        chosen.setdefault(item.nodeid.partition("[")[0], item)
+    return list(chosen.values())
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     first, count = map(int, config.getoption("shard", "0/1").split("/"))
-    items[:] = items[first::count]
+    items[:] = (one_case_of_each(items) if config.getoption("quick", False) else items)[
+        first::count
+    ]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -114,6 +114,7 @@ def train_arguments(arrays):
     return ["train", "--dataset", str(arrays), *options.split()]
 
 
+@pytest.mark.slow
 def test_training_under_torchrun_equals_one_process(pytestconfig, arrays, tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
     assert main([*train_arguments(arrays), "--out", str(one)]) == 0
@@ -143,6 +144,7 @@ sys.exit(cli.main())
 """
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_with_an_error(pytestconfig, arrays, tmp_path):
     script = ["--no-python", "--", sys.executable, "-c", DYING_RANK]
     job = torchrun(*script, *train_arguments(arrays), "--out", tmp_path, cwd=pytestconfig.rootpath)
@@ -150,6 +152,7 @@ def test_a_dead_rank_ends_the_job_with_an_error(pytestconfig, arrays, tmp_path):
     assert "Connection" in job.stderr
 
 
+@pytest.mark.slow
 def test_the_minibatch_example(pytestconfig):
     job = torchrun("-m", "examples.minibatch_ddp", "--epochs", 2, cwd=pytestconfig.rootpath)
     assert job.returncode == 0, job.stderr
