@@ -17,6 +17,7 @@ from .bench_op import Load
 from .race import Race, Step
 
 WIDTH = 64
+SMALL_NODES, SMALL_EDGES, BATCHES, MOLECULES, RELATIONS = 250, 1000, 30, 32, 4
 LAYERS: dict[str, Callable[[], Any]] = {
     "GATv2Conv": lambda: pyg.GATv2Conv(WIDTH, WIDTH // 4, heads=4),
     "TransformerConv": lambda: pyg.TransformerConv(WIDTH, WIDTH // 4, heads=4),
@@ -24,17 +25,29 @@ LAYERS: dict[str, Callable[[], Any]] = {
     "LGConv on adj_t": pyg.LGConv,
     "GINEConv": lambda: pyg.GINEConv(torch.nn.Linear(WIDTH, WIDTH)),
 }
-SMALL_MODELS: dict[str, Callable[[], Any]] = {
-    "GCN": lambda: pyg.GCN(WIDTH, WIDTH, 2),
-    "GraphSAGE": lambda: pyg.GraphSAGE(WIDTH, WIDTH, 2),
-    "GIN": lambda: pyg.GIN(WIDTH, WIDTH, 2),
-    "GAT": lambda: pyg.GAT(WIDTH, WIDTH, 2, heads=4),
-    "GATv2": lambda: pyg.GAT(WIDTH, WIDTH, 2, heads=4, v2=True),
-    "TransformerConv": LAYERS["TransformerConv"],
+SMALL_LAYERS: dict[str, Callable[[], Any]] = {
+    "GCN": lambda: pyg.GCNConv(WIDTH, WIDTH),
+    "GraphSAGE": lambda: pyg.SAGEConv(WIDTH, WIDTH),
+    "GIN": lambda: pyg.GINConv(pyg.MLP([WIDTH] * 3, norm=None)),
+    "GAT": lambda: pyg.GATConv(WIDTH, WIDTH // 4, heads=4),
+    "GATv2": LAYERS["GATv2Conv"],
+    "Transformer": LAYERS["TransformerConv"],
+    "GINE": lambda: pyg.GINEConv(pyg.MLP([WIDTH] * 3, norm=None)),
+    "ResGatedGraphConv": lambda: pyg.ResGatedGraphConv(WIDTH, WIDTH),
+    "EdgeConv": lambda: pyg.EdgeConv(pyg.MLP([2 * WIDTH, WIDTH, WIDTH], norm=None)),
     "SGConv": lambda: pyg.SGConv(WIDTH, WIDTH, K=2),
     "LGConv": pyg.LGConv,
+    "RGCN": lambda: pyg.RGCNConv(WIDTH, WIDTH, RELATIONS),
 }
-SMALL_NODES, SMALL_EDGES, BATCHES = 250, 1000, 50
+
+
+class TwoLayers(torch.nn.Module):
+    def __init__(self, make: Callable[[], Any]) -> None:
+        super().__init__()
+        self.first, self.second = make(), make()
+
+    def forward(self, x: Tensor, *edges: Tensor) -> Tensor:
+        return self.second(self.first(x, *edges).relu(), *edges)
 
 
 def _pair(stock: Any, p: float, *inputs: Any) -> dict[str, Any]:
@@ -68,22 +81,57 @@ def bench_layers(race: Race, load: Load, device: torch.device, name: str) -> Non
     race(steps, rounds=5, memory=True, model=name, **facts)
 
 
-@pytest.mark.parametrize("name", SMALL_MODELS)
-def bench_fresh(race: Race, device: torch.device, name: str) -> None:
+def small_graphs(load: Load, kind: str, device: torch.device) -> list[tuple[int, Tensor]]:
+    """Each with its number of nodes."""
+    if kind == "uniform":
+        shape = (2, SMALL_EDGES)
+        return [
+            (SMALL_NODES, torch.randint(SMALL_NODES, shape, device=device)) for _ in range(BATCHES)
+        ]
+    work = load("molecules")
+    edge_index = work.edge_index[:, work.edge_index[0] != work.edge_index[1]]
+    # A molecule starts at an atom that no bond passes over. Generated graphs are cut anywhere.
+    atom, (first, second) = torch.arange(work.nodes, device=device), edge_index
+    reach = atom.scatter_reduce(0, first, second, "amax").cummax(0).values
+    starts = [0, *((reach == atom).nonzero()[:, 0] + 1).tolist()]
+    cuts = starts[::MOLECULES][: BATCHES + 1] if len(starts) > MOLECULES else [0, work.nodes]
+    inside = [(edge_index[0] >= a) & (edge_index[0] < b) for a, b in itertools.pairwise(cuts)]
+    return [
+        (b - a, edge_index[:, own] - a)
+        for (a, b), own in zip(itertools.pairwise(cuts), inside, strict=True)
+    ]
+
+
+def fresh_steps(name: str, graphs: list[tuple[int, Tensor]]) -> dict[str, Step]:
     """Each step gets a new edge_index, as from a loader."""
-    graphs = [torch.randint(SMALL_NODES, (2, SMALL_EDGES), device=device) for _ in range(BATCHES)]
-    x = torch.randn(SMALL_NODES, WIDTH, device=device, requires_grad=True)
-    y = torch.randint(WIDTH, (SMALL_NODES,), device=device)
+    batches = []
+    for nodes, edge_index in graphs:
+        like, edges = edge_index.new_empty(0, dtype=torch.float32), edge_index.shape[1]
+        features = {
+            "GINE": [like.new_empty(edges, WIDTH).normal_()],
+            "RGCN": [torch.randint_like(edge_index[0], RELATIONS)],
+        }
+        x, y = like.new_empty(nodes, WIDTH).normal_(), edge_index.new_empty(nodes).random_(WIDTH)
+        batches.append((y, x.requires_grad_(), edge_index, *features.get(name, [])))
 
     def step_of(model: Any) -> Step:
-        batches, leaves = itertools.cycle(graphs), [x, *model.parameters()]
-        return lambda: torch.autograd.grad(
-            F.cross_entropy(model(x, next(batches).clone()), y), leaves
-        )
+        unseen, parameters = itertools.cycle(batches), list(model.parameters())
 
-    models = _pair(SMALL_MODELS[name]().to(device), 0.3, x, graphs[0])
-    steps = {label: step_of(model) for label, model in models.items()}
-    for step in steps.values():
+        def step() -> Any:
+            y, x, edge_index, *rest = next(unseen)
+            loss = F.cross_entropy(model(x, edge_index.clone(), *rest), y)
+            return torch.autograd.grad(loss, [x, *parameters])
+
         step()
-    facts: dict[str, Any] = {"graph": "uniform", "nodes": SMALL_NODES, "edges": SMALL_EDGES}
-    race(steps, rounds=15, repeats=BATCHES, model=name, **facts)
+        return step
+
+    stock = TwoLayers(SMALL_LAYERS[name]).to(graphs[0][1].device)
+    return {label: step_of(model) for label, model in _pair(stock, 0.3, *batches[0][1:]).items()}
+
+
+@pytest.mark.parametrize("name", SMALL_LAYERS)
+@pytest.mark.parametrize("kind", ["uniform", "molecules"])
+def bench_fresh(race: Race, load: Load, device: torch.device, kind: str, name: str) -> None:
+    graphs = small_graphs(load, kind, device)
+    edges = sum(edge_index.shape[1] for _, edge_index in graphs) // len(graphs)
+    race(fresh_steps(name, graphs), rounds=9, repeats=BATCHES, graph=kind, model=name, edges=edges)

@@ -147,6 +147,8 @@ _ROWS: dict[str, Callable[[Record], list[Row]]] = {
     "unfused": _unfused,
     "models": _models,
     "layers": _models,
+    "tiles": _models,
+    "growth": _models,
     "fresh": _batches,
     "scale": _scale,
     "threads": _threads,

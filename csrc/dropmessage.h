@@ -209,8 +209,9 @@ struct DmWeigh {
 
 // One direction of a small graph without weights or ids, for float sums: validates, sorts, weighs.
 struct DmPlan {
-  const void* edge_index;  // [2, edges]
+  const void* edge_index;  // [ends, edges]
   int64_t value_bytes;     // 4 or 8
+  int64_t ends;            // 2; or 1 for the targets alone, of the sources 0, 1, ...
   int64_t edges;
   int64_t sources;  // as the messages flow
   int64_t targets;

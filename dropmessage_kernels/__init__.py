@@ -16,9 +16,11 @@ from .ops import (
     edge_dot,
     message_mask,
 )
+from .ops.tiles import set_tile_bytes
 
 if TYPE_CHECKING:
     from . import nn as nn
+    from .lazy.mapping import map_messages as map_messages
     from .nn import convert as convert
     from .nn import explain as explain
     from .nn import revert as revert
@@ -35,12 +37,16 @@ __all__ = [
     "drop_rows",
     "drop_scatter",
     "edge_dot",
+    "map_messages",
     "message_mask",
+    "set_tile_bytes",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """Loads the layers, and with them torch_geometric, only when they are used."""
+    """Loads what needs torch_geometric or torch's compiler only when it is used."""
+    if name == "map_messages":
+        return importlib.import_module(".lazy.mapping", __name__).map_messages
     if name == "nn":
         return importlib.import_module(".nn", __name__)
     if name in ("convert", "explain", "revert"):

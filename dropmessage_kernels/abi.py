@@ -32,7 +32,7 @@ _DECLARED = {
     "DmSort": "P row node; q rows edges loops ordered; P ptr index position id",
     "DmWeigh": "P ptr index position; q rows slots; P weight of_row of_node; q real_bytes; P out",
     "DmOrder": "P ptr index; q rows nodes cached; P order misses",
-    "DmPlan": "P edge_index; q value_bytes edges sources targets flipped transposed loops "
+    "DmPlan": "P edge_index; q value_bytes ends edges sources targets flipped transposed loops "
     "gcn mean; P csr",
     "DmCuda": "P stream; q device; P segments; q segment_count; P hubs; q hub_count; "
     "P piece_value piece_winner piece_peak piece_total; q warps lanes",

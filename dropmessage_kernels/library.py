@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import abi
+from .torch_internals import EXTENSION_FILE
 
 ISAS = ("baseline", "avx2", "avx512")
 ISA_VARIABLE = "DROPMESSAGE_ISA"
@@ -60,7 +61,7 @@ class CpuLibrary(Library):
             )
         try:
             # A look-up through torch's extension module finds the runtime that torch has loaded.
-            parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+            parallel = ctypes.CDLL(EXTENSION_FILE).GOMP_parallel
         except AttributeError as error:
             raise UnavailableError("this build of torch has no OpenMP runtime") from error
         self.parallel = ctypes.cast(parallel, ctypes.c_void_p).value

@@ -84,12 +84,15 @@ class Rates:
         3
     """
 
+    _any = True  # whether one of them drops anything
+
     def __init__(self, rates: Tensor) -> None:
         check_rate_tensor(rates)
         if rates.dim() != 1:
             raise ValueError("Rates takes one rate for each source; pass a single rate as a float")
         with torch.inference_mode(False):
             self._thresholds = thresholds_of(rates)
+        self._any = bool(self._thresholds.any())
 
     @property
     def device(self) -> torch.device:
@@ -98,6 +101,7 @@ class Rates:
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Rates":
         moved = Rates.__new__(Rates)
         moved._thresholds = self._thresholds.to(torch.device(device), non_blocking=non_blocking)
+        moved._any = self._any
         return moved
 
     def __len__(self) -> int:

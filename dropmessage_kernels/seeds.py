@@ -5,7 +5,7 @@ import threading
 import torch
 from torch import Tensor
 
-from .eager import is_eager
+from .torch_internals import is_eager
 
 _WORD = 2**64
 _RESERVED = 4  # the smallest step of a CUDA generator's offset

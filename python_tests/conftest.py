@@ -15,6 +15,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+import dropmessage_kernels as dm
 from dropmessage_kernels import backends, library
 from dropmessage_kernels.backends.native import Cpu
 from dropmessage_kernels.train.generated import communities
@@ -90,8 +91,21 @@ def poisoned_outputs(monkeypatch):
         tensor = new_empty(like, shape, dtype=dtype)
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
 
-    for module in ("linear", "extremum", "gated", "attention", "sparse"):
+    for module in ("linear", "extremum", "gated", "attention", "sparse", "tiles"):
         monkeypatch.setattr(f"dropmessage_kernels.ops.{module}.empty", poisoned)
+
+
+@pytest.fixture
+def tiny_tiles():
+    """Of a few edges. No graph is then small enough to be built as one tile."""
+    with dm.set_tile_bytes(256):
+        yield
+
+
+@pytest.fixture(params=[256, None], ids=["tiles", "one tile"])
+def any_tiles(request):
+    with dm.set_tile_bytes(request.param):
+        yield
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 // Validates, sorts and weighs edges.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "parallel.h"
@@ -162,8 +163,11 @@ const char* dm_cpu_plan(const DmPlan* op, const DmCpu* cpu) {
   int32_t *position = index + slots, *id = position + slots, *narrow = id + slots;
   float *weight = reinterpret_cast<float*>(narrow + 2 * slots), *factor = weight + slots;
 
-  int64_t ends[6];
-  const DmNarrow copy = {op->edge_index, op->value_bytes, 2, edges, narrow, false, ends};
+  int64_t ends[6] = {0, edges - 1};
+  const int64_t skipped = 2 - op->ends;
+  if (skipped) std::iota(narrow, narrow + edges, 0);
+  const DmNarrow copy = {op->edge_index,           op->value_bytes, op->ends,          edges,
+                         narrow + skipped * edges, false,           ends + 3 * skipped};
   dm_cpu_narrow(&copy, cpu);
   const int from = op->flipped, to = !op->flipped;
   if (std::min(ends[0], ends[3]) < 0 || ends[3 * from + 1] >= op->sources ||

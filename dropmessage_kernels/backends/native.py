@@ -11,9 +11,9 @@ from torch import Tensor
 from .. import abi
 from ..graph import order
 from ..graph.csr import Direction
-from ..graph.keeping import current_stream
 from ..graph.work import HUB_EDGES
 from ..library import CpuLibrary, Library, UnavailableError, failure
+from ..torch_internals import current_stream
 from .gpu import allocate_pieces
 from .interface import Gated, Messages, Nonzeros, Softmax
 

@@ -1,48 +1,80 @@
-"""Finds the Edges of a graph that comes as plain tensors.
+"""The one cache: finds the Edges of a graph that comes as plain tensors.
 
-The registered ops stay pure, because both look-ups only save work: our own tensors are known by
-their addresses, any others are compared with private copies, and a miss sorts again.
+What is known of a tensor is kept under its storage, and is freed with that. The registered ops stay
+pure, because a look-up only saves work: our own tensors are known by their addresses, any others
+are compared with private copies, and a miss sorts again.
 """
 
+import ctypes
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..eager import is_eager
 from ..library import cpu_library_for
+from ..torch_internals import is_eager
 from .edges import Edges, RawEdges
 from .form import PLAIN
-from .keeping import for_keeps, is_capturing
 from .plan import Plan
 from .planner import same_indices
-from .small import MOST_EDGES, MOST_NODES, find_small
+from .small import MOST_EDGES, MOST_NODES, SmallEdges
+from .streams import is_capturing, outside_inference
 from .topology import Diagonal, Topology, copy_topology, own_copy
 
 KEPT_PER_STORAGE = 4
 """Room for one edge_index with and without weights, or for the slices that a model trims it to."""
 
-_by_address: "weakref.WeakValueDictionary[Hashable, Edges]" = weakref.WeakValueDictionary()
-# A caller's storage -> the number of rows taken from it -> their Edges, most recently used first.
-_by_storage: "weakref.WeakKeyDictionary[object, dict[int, list[Edges]]]" = (
-    weakref.WeakKeyDictionary()
-)
+
+class _Known:
+    """Of one storage."""
+
+    last_small: SmallEdges | None = None  # of any storage: comparing is as quick as a look-up
+    is_private = False  # we made it, and no one can change it
+    expanded: tuple[Hashable, Tensor, Tensor] | None = None  # see `expand_once`
+
+    def __init__(self) -> None:
+        self.copies: list[tuple[int, Edges]] = []  # with the rows that they took; latest use first
+        self.owners: dict[Hashable, Callable[[], Edges | None]] = {}  # weak, by their addresses
+
+
+_cache: "weakref.WeakKeyDictionary[Any, _Known]" = weakref.WeakKeyDictionary()
+
+
+def _known(tensor: Tensor) -> _Known:
+    storage = tensor.untyped_storage()
+    return _cache.get(storage) or _cache.setdefault(storage, _Known())
 
 
 def _address(edges: Edges | RawEdges, size: tuple[int, int]) -> Hashable:
     tensors = (edges.edge_index, edges.weight, edges.edge_id, edges.source_id)
-    return (
-        *[t if t is None else (t.data_ptr(), t.shape) for t in tensors],
-        tensors[0].device,
-        size,
-    )
+    return *[t if t is None else (t.data_ptr(), t.shape) for t in tensors], size
 
 
 def remember_address(edges: Edges) -> None:
     """Lets a registered op find `edges` from its tensors, without a comparison."""
     if not isinstance(edges.topology, Diagonal):
-        _by_address[_address(edges, edges.topology.size)] = edges
+        owners, address = _known(edges.edge_index).owners, _address(edges, edges.topology.size)
+        owners[address] = weakref.ref(edges, lambda _: owners.pop(address, None))
+
+
+def expand_once(
+    major: Tensor, minor: Tensor, layout: tuple[bool, bool], expand: Callable[[], Tensor]
+) -> Tensor:
+    """A sparse matrix's edge_index: the same tensor each time, so that its sort is found again.
+
+    `layout` says whether `major` is compressed, and whether it stands for the targets.
+    """
+    known = _known(minor)
+    if known.expanded is not None and known.expanded[0] == layout:
+        _, own_major, edge_index = known.expanded
+        if torch.equal(own_major, major) and torch.equal(edge_index[int(not layout[1])], minor):
+            return edge_index
+    edge_index = outside_inference(expand)
+    known.expanded = layout, outside_inference(major.clone), edge_index
+    _known(edge_index).is_private = True
+    return edge_index
 
 
 def _same(a: Tensor | None, b: Tensor | None) -> bool:
@@ -51,62 +83,56 @@ def _same(a: Tensor | None, b: Tensor | None) -> bool:
     return a.dtype == b.dtype and torch.equal(a, b)
 
 
-def _same_topology(raw: RawEdges, size: tuple[int, int], topology: Topology) -> bool:
+def _same_topology(raw: RawEdges, size: Any, topology: Topology, is_private: bool) -> bool:
     given, own = raw.edge_index, topology.edge_index
+    topology.fence.wait()
     return (
         size == topology.size
-        and same_indices(given, own if given.shape[0] == 2 else own[1:])
-        and _same(raw.edge_id, topology.edge_id)
-        and _same(raw.source_id, topology.source_id)
+        and (is_private or same_indices(given, own if given.shape[0] == 2 else own[1:]))
+        and (raw.edge_id is topology.edge_id or _same(raw.edge_id, topology.edge_id))
+        and (raw.source_id is topology.source_id or _same(raw.source_id, topology.source_id))
     )
 
 
-def copy_edges(raw: RawEdges, size: tuple[int, int] | None) -> Edges:
-    """Validates and copies a caller's tensors."""
-    topology, signed = copy_topology(raw.edge_index, size, raw.edge_id, raw.source_id, raw.weight)
-    edges = Edges(topology, own_copy(raw.weight), signed)
-    edges.fence.signal()
-    return edges
-
-
-def _reweigh(topology: Topology, weight: Tensor | None) -> Edges:
-    edges = Edges(topology, own_copy(weight))
+def copy_edges(raw: RawEdges, size: Any, topology: Topology | None = None) -> Edges:
+    """Validates and copies a caller's tensors, or only the weights if the rest is `topology`."""
+    edge_index, weight, edge_id, source_id = raw
+    signed = True
+    if topology is None:
+        topology, signed = copy_topology(edge_index, size, edge_id, source_id, weight)
+    edges = Edges(topology, own_copy(weight), signed)
     edges.fence.signal()
     return edges
 
 
 def _by_content(raw: RawEdges, size: tuple[int, int]) -> Edges:
-    edge_index = raw.edge_index
-    if edge_index.shape[0] == 0:
+    edge_index, rows = raw.edge_index, raw.edge_index.shape[0]
+    if rows == 0:
         return Edges(Diagonal(size[0], edge_index.device, raw.edge_id, raw.source_id), None)
     if edge_index.is_cuda and is_capturing(edge_index.device):
         raise RuntimeError(
             "a raw graph is compared with its last use, which CUDA graph capture does not allow; "
             "pass dm.Graph(edge_index).prepare()"
         )
-    by_rows = _by_storage.setdefault(edge_index.untyped_storage(), {})
-    known, topology, found = by_rows.get(edge_index.shape[0], []), None, None
-    for candidate in dict.fromkeys([edges.topology for edges in known]):
-        candidate.fence.wait()
-        if _same_topology(raw, size, candidate):
-            topology = candidate
-            break
-    for edges in known:
+    known, topology, found, differing = _known(edge_index), None, None, []
+    for taken, edges in known.copies:
+        if taken == rows and topology is None and edges.topology not in differing:
+            if _same_topology(raw, size, edges.topology, known.is_private):
+                topology = edges.topology
+            differing.append(edges.topology)
         if edges.topology is topology and _same(raw.weight, edges.weight):
             found = edges
             break
-    if found is None and topology is not None:
-        found = for_keeps(_reweigh, topology, raw.weight)
-    elif found is None:
-        found = for_keeps(copy_edges, raw, size)
-    others = [edges for edges in known if edges is not found]
-    by_rows[edge_index.shape[0]] = [found, *others[: KEPT_PER_STORAGE - 1]]
+    found = found or outside_inference(copy_edges, raw, size, topology)
+    others = [copy for copy in known.copies if copy[1] is not found]
+    known.copies = [(rows, found), *others[: KEPT_PER_STORAGE - 1]]
     return found
 
 
 def find_edges(raw: RawEdges, size: tuple[int, int]) -> Edges:
     """For a registered op, whose tensors may be a caller's or our own."""
-    return _by_address.get(_address(raw, size)) or _by_content(raw, size)
+    owner = _known(raw.edge_index).owners.get(_address(raw, size))
+    return (owner and owner()) or _by_content(raw, size)
 
 
 def plan_for(raw: RawEdges, sources: int, targets: int, backend: str | None = None) -> Plan:
@@ -116,15 +142,18 @@ def plan_for(raw: RawEdges, sources: int, targets: int, backend: str | None = No
     `backend` is the only one that will be given the plan, if that is known.
     """
     edge_index, weight, edge_id, source_id = raw
-    rows, count = edge_index.shape
+    (rows, count), size = edge_index.shape, (sources, targets)
     if not is_eager(*raw):
         return Plan(raw, PLAIN, sources, targets, count)
-    bare = rows == 2 and weight is None and edge_id is None and source_id is None
+    bare = rows > 0 and weight is None and edge_id is None and source_id is None
     small = bare and 0 < count <= MOST_EDGES and sources <= MOST_NODES and targets <= MOST_NODES
-    if small and backend in ("auto", "cpu") and (library := cpu_library_for(edge_index)):
-        edges = find_small(edge_index, (sources, targets), library)
-        return Plan(edges, PLAIN, sources, targets, count)
-    return Plan(_by_content(raw, (sources, targets)), PLAIN, sources, targets, count)
+    if not (small and backend in ("auto", "cpu") and (library := cpu_library_for(edge_index))):
+        return Plan(_by_content(raw, size), PLAIN, sources, targets, count)
+    edge_index, last = edge_index.contiguous(), _Known.last_small
+    content = bytearray(ctypes.string_at(edge_index.data_ptr(), edge_index.nbytes))
+    if last is None or (last.content, last.size, last.shape) != (content, size, (rows, count)):
+        last = _Known.last_small = SmallEdges(content, edge_index, size, library)
+    return Plan(last, PLAIN, sources, targets, count)
 
 
 def diagonal_plan(

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .keeping import Fence
 from .planner import expand_rows, take
+from .streams import Fence
 from .work import WorkList, list_work
 
 
@@ -89,3 +89,4 @@ class Direction:
         self.sources, self.targets = (csr.rows, csr.nodes) if transposed else (csr.nodes, csr.rows)
         self.device = csr.ptr.device
         self.packed: dict[Any, bytes] = {}  # its DmCsr, for each native library
+        self.tiles: dict[int, list[Any]] = {}  # by their size; see tiles.py

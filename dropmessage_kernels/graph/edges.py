@@ -33,7 +33,7 @@ class Edges:
         self.edge_id, self.source_id = topology.edge_id, topology.source_id
         self.signed = signed  # a weight may be negative
         self.directions: dict[DirectionKey, Direction] = {}
-        self.prepared: list[list[Tensor]] = []  # see sorted_edges.py
+        self.prepared: list[list[Tensor]] = []  # see prepared.py
         self._derived: dict[Any, Tensor] = {}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -61,6 +61,9 @@ def with_loop_weights(
             0, source.clamp(0, nodes - 1), position, "amax"
         )
         existing = torch.cat([weight, weight.new_zeros(1)])[last]
+        if weight.requires_grad:  # PyG gives each of them the gradient
+            zeros = (weight - weight.detach()).where(position >= 0, 0)
+            existing = existing.detach().index_add(0, source.clamp(0, nodes - 1), zeros)
         new = existing + fill if loops == Loops.ADD else existing.where(last >= 0, fill)
     return torch.cat([weight, new])
 

@@ -21,11 +21,11 @@ from .inputs import (
     read_adjacency,
     read_size,
 )
-from .keeping import for_keeps
 from .order import settle_order
 from .plan import Plan
 from .planner import expand_rows
-from .sorted_edges import list_arrays
+from .prepared import list_arrays
+from .streams import outside_inference
 from .topology import looped_ids, own_copy
 from .transfer import Parcel, move_edges, wrap_edges
 from .work import HUB_EDGES
@@ -87,7 +87,9 @@ class Graph:
         edge_id: Tensor | None = None,
         source_id: Tensor | None = None,
     ) -> None:
-        self._adopt(for_keeps(_read_edges, edge_index, size, edge_weight, edge_id, source_id))
+        self._adopt(
+            outside_inference(_read_edges, edge_index, size, edge_weight, edge_id, source_id)
+        )
 
     def _adopt(self, edges: Edges) -> "Graph":
         self._plan = Plan(edges, PLAIN, *edges.topology.size, edges.edge_index.shape[1])
@@ -129,7 +131,7 @@ class Graph:
         if self.size[0] != self.size[1] or (edges.weight is not None and edges.signed):
             forms = forms[:3]
         if len(edges.prepared) < len(forms):
-            edges.prepared = [for_keeps(list_arrays, edges, form) for form in forms]
+            edges.prepared = [outside_inference(list_arrays, edges, form) for form in forms]
         if order_rows and self.device.type == "cpu":
             for csr in list(edges.topology.sorts.values()):
                 settle_order(csr)
@@ -162,12 +164,12 @@ class Graph:
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> "Graph":
         """A graph of the moved tensors, which keeps the planning that this one has done."""
-        edges = for_keeps(move_edges, self._plan.edges, move)
+        edges = outside_inference(move_edges, self._plan.edges, move)
         if edges.edge_index.is_cuda:  # the CPU has no use for work lists, so they are new here
             for csr in edges.topology.sorts.values():
                 csr.work_list(HUB_EDGES)
             forms = PREPARED[: len(edges.prepared)]
-            edges.prepared = [for_keeps(list_arrays, edges, form) for form in forms]
+            edges.prepared = [outside_inference(list_arrays, edges, form) for form in forms]
         return Graph.__new__(Graph)._adopt(edges)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Graph":

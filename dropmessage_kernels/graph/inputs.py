@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
+from ..torch_internals import coo_indices, never_compiled, sparse_values
+from .cache import expand_once
 from .planner import expand_rows
 from .topology import check_count
 
@@ -101,28 +102,17 @@ def check_ptr(ptr: Tensor, name: str, edges: int) -> None:
         raise ValueError(f"{name} must not fall, but does after index {int(falls[0])}")
 
 
-_expanded = WeakIdKeyDictionary()  # a sparse matrix's storage -> its ptr and its edge_index
-
-
 def _sparse_edges(major: Tensor, minor: Tensor, compressed: bool, by_target: bool) -> Tensor:
-    """A sparse matrix's edge_index: the same tensor each time, so that its sort is found again."""
-    major, minor = major.detach(), minor.detach()
-    storage = minor.untyped_storage()
-    known = _expanded.get(storage)
-    row = 0 if by_target else 1
-    same_layout = known and known[2] == (compressed, by_target)
-    if same_layout and torch.equal(known[0], major) and torch.equal(known[1][row], minor):
-        return known[1]
-    with torch.inference_mode(False):
+    def expand() -> Tensor:
         if compressed:
             check_ptr(major, "the sparse matrix's compressed indices", len(minor))
         ends = [minor, expand_rows(major, len(minor)) if compressed else major]
-        edge_index = torch.stack(ends if by_target else ends[::-1])
-        _expanded[storage] = (major.clone(), edge_index, (compressed, by_target))
-    return edge_index
+        return torch.stack(ends if by_target else ends[::-1])
+
+    return expand_once(major.detach(), minor.detach(), (compressed, by_target), expand)
 
 
-@torch._disable_dynamo
+@never_compiled
 def _read_sparse(adj_t: Any) -> Adjacency:
     if not isinstance(adj_t, Tensor):  # torch_sparse.SparseTensor
         ptr, index, values = adj_t.csr()
@@ -137,12 +127,11 @@ def _read_sparse(adj_t: Any) -> Adjacency:
     elif adj_t.layout == torch.sparse_coo:
         if adj_t.requires_grad and not adj_t.is_coalesced():
             raise ValueError("a sparse COO graph that requires grad must be coalesced first")
-        indices = adj_t._indices()
+        indices = coo_indices(adj_t)
         edge_index = _sparse_edges(indices[0], indices[1], False, True)
     else:
         raise TypeError(f"a sparse graph must be COO, CSR or CSC, got layout {adj_t.layout}")
-    uncoalesced = adj_t.layout == torch.sparse_coo and not adj_t.is_coalesced()
-    values = adj_t._values() if uncoalesced else adj_t.values()
+    values = sparse_values(adj_t)
     # No longer a view of the matrix, which the compiler could not take as an input.
     values = values.clone() if values.requires_grad else values.detach()
     return Adjacency(edge_index, values, (adj_t.shape[1], adj_t.shape[0]))

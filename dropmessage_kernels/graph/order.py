@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import abi
 from ..library import cpu_library
 from .csr import Csr, Direction, Ids
-from .keeping import for_keeps
 from .planner import expand_rows, take
+from .streams import outside_inference
 
 # It serves sums with rows and an x of at least so many bytes.
 WIDE_BYTES = 256
@@ -62,7 +62,7 @@ def _reorder(csr: Csr) -> tuple[Tensor, Csr] | None:
 def settle_order(csr: Csr) -> None:
     """Looks for an order, once."""
     if not csr.row_order.is_settled:
-        csr.row_order.found = for_keeps(_reorder, csr)
+        csr.row_order.found = outside_inference(_reorder, csr)
         csr.row_order.is_settled = True
 
 
@@ -88,5 +88,5 @@ def for_wide_sum(direction: Direction, row_bytes: int) -> Direction:
         settle_order(csr)
     if state.found is None:
         return direction
-    direction.ordered = ordered = for_keeps(_follow, direction, *state.found)
+    direction.ordered = ordered = outside_inference(_follow, direction, *state.found)
     return ordered

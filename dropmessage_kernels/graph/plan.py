@@ -8,7 +8,7 @@ from .form import Form
 
 
 class Plan(NamedTuple):
-    edges: Any  # Edges or SmallEdges; under a tracer also RawEdges or SortedEdges
+    edges: Any  # Edges or SmallEdges; under a tracer also RawEdges or PreparedEdges
     form: Form
     sources: int  # as the messages flow
     targets: int

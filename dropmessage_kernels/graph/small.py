@@ -14,7 +14,7 @@ from .. import abi
 from ..library import CpuLibrary
 from .csr import Direction
 from .edges import DirectionKey, Edges
-from .keeping import for_keeps
+from .streams import outside_inference
 from .topology import copy_topology
 
 MOST_EDGES = 1 << 13
@@ -50,17 +50,17 @@ class SmallEdges:
     prepared = ()
 
     def __init__(
-        self, content: bytearray, dtype: torch.dtype, size: tuple[int, int], library: CpuLibrary
+        self, content: bytearray, like: Tensor, size: tuple[int, int], library: CpuLibrary
     ) -> None:
-        self.content, self.dtype, self.size, self._library = content, dtype, size, library
-        self.count = len(content) // (2 * dtype.itemsize)
+        self.content, self.dtype, self.size, self._library = content, like.dtype, size, library
+        self.shape = like.shape
         self.directions: dict[DirectionKey, Direction | _Packed] = {}
         self._general: Edges | None = None
 
     def general(self) -> Edges:
         if self._general is None:
-            edge_index = torch.frombuffer(self.content, dtype=self.dtype).view(2, -1)
-            topology, _ = for_keeps(copy_topology, edge_index, self.size, None, None, None)
+            edge_index = torch.frombuffer(self.content, dtype=self.dtype).view(self.shape)
+            topology, _ = outside_inference(copy_topology, edge_index, self.size, None, None, None)
             self._general = Edges(topology, None)
         return self._general
 
@@ -75,11 +75,11 @@ class SmallEdges:
             return self.general().direction(key)
         rows, nodes = (sources, targets) if transposed else (targets, sources)
         loops = min(sources, targets) if looped else 0
-        slots = self.count + loops
+        slots = self.shape[1] + loops
         memory = bytearray(abi.CSR.size + 4 * (rows + 1 + 6 * slots + targets))
         problem = abi.PLAN.pack(
             ctypes.addressof(ctypes.c_char.from_buffer(self.content)),
-            *(self.dtype.itemsize, self.count, sources, targets),
+            *(self.dtype.itemsize, *self.shape, sources, targets),
             *(flipped, transposed, loops, gcn, mean),
             ctypes.addressof(ctypes.c_char.from_buffer(memory)),
         )
@@ -89,17 +89,3 @@ class SmallEdges:
         extent = _Extent(rows, nodes, slots, loops > 0)
         direction = _Packed(extent, transposed, sources, targets, _CPU, packed, memory)
         return self.directions.setdefault(key, direction)
-
-
-_recent: list[SmallEdges] = []  # by content, so a layer that rebuilds the same edges finds them too
-
-
-def find_small(edge_index: Tensor, size: tuple[int, int], library: CpuLibrary) -> SmallEdges:
-    edge_index = edge_index.contiguous()
-    content, dtype = ctypes.string_at(edge_index.data_ptr(), edge_index.nbytes), edge_index.dtype
-    for edges in _recent:
-        if edges.content == content and edges.size == size and edges.dtype == dtype:
-            return edges
-    edges = SmallEdges(bytearray(content), dtype, size, library)
-    _recent[:] = edges, *_recent[:3]
-    return edges

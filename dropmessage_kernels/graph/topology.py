@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..library import empty
 from .csr import Csr, Ids
-from .keeping import Fence, Passing, is_capturing
 from .planner import End, compress_edges, sort_edges, survey, take
+from .streams import Fence, NoFence, is_capturing
 
 LIMIT = 2**31 - 1
 """The most nodes on either side of a graph, and the most edges. Indices are int32."""
@@ -134,7 +134,7 @@ class Diagonal(Topology):
         count = torch.arange(rows + 1, dtype=torch.int32, device=device)
         ends, row = [End(0, rows - 1, True, 1)] * 2, count[:-1]
         unread = row.new_empty((0, rows))
-        super().__init__(unread, (rows, rows), ends, edge_id, source_id, Passing(device))
+        super().__init__(unread, (rows, rows), ends, edge_id, source_id, NoFence(device))
         ids = Ids.of(row if edge_id is None else edge_id.contiguous())
         self.sorts[0, False] = self.sorts[1, False] = Csr(
             count, row, row, ids, rows, 1, False, self.fence

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .edges import Edges
-from .keeping import Fence
+from .streams import Fence
 
 _ALIGNMENT = 16
 

@@ -1,66 +1,77 @@
-"""What one thread hands through PyG's code, which has no argument for it."""
+"""What one thread hands through a layer's `forward`, which has no argument for it."""
 
+import contextlib
 import threading
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..graph.plan import Plan
-from ..mask import Mask
+from ..lazy.ends import Identity
+from ..mask import Mask, Seed
 from ..seeds import draw_seed
 
 
-class Sending(NamedTuple):
-    """One `propagate` or `edge_updater`, as `explain` records it."""
+class Sent(NamedTuple):
+    """One hop or `edge_updater`, as `explain` records it."""
 
     layer: torch.nn.Module
-    reason: str | None  # why it built an edges x columns matrix
-    avoided: int  # bytes
+    way: str  # "kernel", "tiles" or "built"
+    reason: str | None  # why it is no kernel
+    edges: int
+    nodes: tuple[int, ...]  # at either end
+    row_bytes: int  # of the messages that were not built
 
 
 class KnownEdges(NamedTuple):
-    """An edge_index that we made for a layer, and what a plain tensor cannot say about it."""
+    """An edge_index that we made for a layer."""
 
     edge_index: Tensor
-    plan: Plan | None  # in the direction of edge_index's rows
-    edge_id: Tensor | None
-    source_id: Tensor | None
+    identity: Identity
     mask: Mask | None = None  # if it has been drawn already
-    weight: Tensor | None = None  # a factor that `message` does not apply itself
-
-
-class Rows(NamedTuple):
-    """What the mask needs to know about the rows of one message matrix."""
-
-    mask: Mask
-    source: Tensor | None  # needed for per-node rates and per-source modes
-    source_id: Tensor | None = None  # [sources]
-    edge_id: Tensor | None = None
-    weight: Tensor | None = None
 
 
 class Replay:
     """One seed for each layer, so that running a block again, in any order, drops the same."""
 
-    def __init__(self) -> None:
+    def __init__(self, seed: Seed = None) -> None:
+        self.seed = seed
         self._seeds: dict[int, int | Tensor] = {}
         self.hops: Counter[int] = Counter()  # tells apart the masks of one layer's forward
 
     def next_seed(self, layer: torch.nn.Module, device: torch.device) -> int | Tensor:
         if id(layer) not in self._seeds:
-            self._seeds[id(layer)] = draw_seed(device)
-        return self._seeds[id(layer)] ^ self.hops[id(layer)]
+            self._seeds[id(layer)] = draw_seed(device) if self.seed is None else self.seed
+        self.hops[id(layer)] += 1
+        return self._seeds[id(layer)] ^ (self.hops[id(layer)] - 1)
+
+    def of(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def replayed(*args: Any, **kwargs: Any) -> Any:
+            self.hops.clear()
+            with setting("replay", self):
+                return function(*args, **kwargs)
+
+        return replayed
 
 
 class _Context(threading.local):
     def __init__(self) -> None:
-        self.known: KnownEdges | None = None
-        self.rows: Rows | None = None  # the mask that the next `message` on PyG's road gets
-        self.replayed: Replay | None = None
-        self.log: list[Sending] | None = None
-        self.propagated = False
+        self.known: tuple[KnownEdges, ...] = ()
+        self.replay: Replay | None = None
+        self.log: list[Sent] | None = None
+        self.visit: Any = None  # see memos.py
 
 
 context = _Context()
+
+
+@contextlib.contextmanager
+def setting(name: str, value: Any) -> Iterator[None]:
+    outer = getattr(context, name)
+    setattr(context, name, value)
+    try:
+        yield
+    finally:
+        setattr(context, name, outer)

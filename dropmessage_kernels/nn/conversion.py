@@ -10,29 +10,26 @@ from torch.nn.utils import parametrize
 
 from ..backends import check_backend
 from ..mask import check_mode
-from .dropping import Dropping
-from .fused import Fused, check_linear
+from . import memos, pyg_internals
+from .dropping import OWN_ATTRIBUTES, Dropping, read_rate
+from .entry import converted_class
 from .gat import GATConv
 from .gcn import APPNP, GCN2Conv, GCNConv
-from .masked import Masked, is_generated, masked_class
 from .neighbours import GINConv, GraphConv, SAGEConv
 from .normalisation import FirstGraph
-from .selection import LayerFilter, LayerRates, choose_layers, choose_rates
-from .surroundings import let_trim_graphs, stop_trimming_graphs
+from .parents import hook_parents, unhook_parents
+from .propagation import why_built
+from .selection import LayerFilter, LayerModes, LayerRates, choose_layers, choose_values
+from .shortcut import check_linear
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 # Exact classes only: a subclass may have changed its `forward`.
-_FUSED = {
-    getattr(pyg, ours.__name__): ours
+_OURS = {
+    ours._stock_class: ours
     for ours in (APPNP, GATConv, GCN2Conv, GCNConv, GINConv, GraphConv, SAGEConv)
 }
-_STOCK: dict[type, type] = {ours: theirs for theirs, ours in _FUSED.items()}
 _GRAPH_LAYERS = ("torch_geometric.nn.conv.", "torch_geometric.nn.dense.dense_")
-_OUR_ATTRIBUTES = (
-    "message_dropout", "drop_mode", "backend", "_rate", "_warned", "_templated", "_stores",
-    "_filled",
-)  # fmt: skip
 
 
 def _is_convertible(layer: torch.nn.Module) -> bool:
@@ -41,26 +38,25 @@ def _is_convertible(layer: torch.nn.Module) -> bool:
 
 def _has_two_orders(layer: torch.nn.Module) -> bool:
     base = parametrize.type_before_parametrizations(layer)
-    return issubclass(_FUSED.get(base, base), (GCNConv, GATConv))
+    return issubclass(_OURS.get(base, base), (GCNConv, GATConv))
 
 
 def _set_class(layer: Any, cls: type) -> None:
-    layer.__dict__.pop("propagate", None)  # PyG binds one when `explain` changes
+    pyg_internals.unbind_propagate(layer)
     own = type(layer)
     if parametrize.is_parametrized(layer):  # its properties are on a subclass that torch made
         cls = type(own.__name__, (cls,), dict(vars(own)))
     layer.__class__ = cls
 
 
-def _swap_class(layer: Any) -> None:
-    base: Any = parametrize.type_before_parametrizations(layer)
-    if base not in _FUSED:
-        layer._templated = is_generated(base.propagate)
-    _set_class(layer, _FUSED.get(base) or masked_class(base))
+def _read_mode(mode: str | None) -> str | None:
+    if mode is not None:
+        check_mode(mode)
+    return mode
 
 
 def _check_names(name: str, layer: torch.nn.Module) -> None:
-    for attribute in () if isinstance(layer, Dropping) else _OUR_ATTRIBUTES:
+    for attribute in () if isinstance(layer, Dropping) else OWN_ATTRIBUTES:
         if hasattr(layer, attribute):
             raise ValueError(
                 f"{_label(name, layer)} has an attribute {attribute} of its own, which converting "
@@ -81,19 +77,19 @@ def _is_out_of_reach(layer: torch.nn.Module) -> bool:
     """Whether it may aggregate over a graph in a way that `convert` cannot get at."""
     if isinstance(layer, torch.jit.ScriptModule):
         return True
-    is_graph_layer = any(base.__module__.startswith(_GRAPH_LAYERS) for base in type(layer).__mro__)
+    is_graph_layer = not isinstance(layer, torch.nn.Sequential) and any(
+        base.__module__.startswith(_GRAPH_LAYERS) for base in type(layer).__mro__
+    )
     return is_graph_layer and not any(map(_is_convertible, layer.modules()))
 
 
 def _report(model: torch.nn.Module, layers: dict[str, Any], verbose: bool, filtered: bool) -> None:
-    fused, lazy, notes = [], [], []
+    fused, notes = [], []
     for name, layer in layers.items():
-        reason = layer.why_unfused() if isinstance(layer, Masked) else None
+        reason = why_built(layer) if isinstance(layer, pyg.MessagePassing) else None
         if reason is not None:
             notes.append(f"{_label(name, layer)} is masked but not fused: {reason}")
             layer._warned = (*layer._warned, reason)
-        elif isinstance(layer, Masked) and not (isinstance(layer, Fused) and not layer._replaced):
-            lazy.append(_label(name, layer))
         else:
             fused.append(_label(name, layer))
     if not filtered:
@@ -105,8 +101,6 @@ def _report(model: torch.nn.Module, layers: dict[str, Any], verbose: bool, filte
         notes.append("no layer was chosen" if filtered else "the model has no MessagePassing layer")
     if verbose and fused:
         print(f"dm.convert: fused {', '.join(fused)}", file=sys.stderr)
-    if verbose and lazy:
-        print(f"dm.convert: fused, unless they warn when run: {', '.join(lazy)}", file=sys.stderr)
     if notes:
         warnings.warn(f"dm.convert: {'; '.join(notes)}", RuntimeWarning, stacklevel=3)
 
@@ -116,21 +110,23 @@ def convert(
     message_dropout: LayerRates = 0.0,
     *,
     layers: LayerFilter = None,
-    drop_mode: str = "message",
-    aggregate_first: bool = False,
-    backend: str = "auto",
+    drop_mode: LayerModes = None,
+    aggregate_first: bool | None = None,
+    backend: str | None = None,
     verbose: bool = True,
 ) -> Model:
     """Gives the message-passing layers of a model DropMessage, in place. Returns the model.
 
     Parameter objects and `state_dict` keys stay. A layer that has to build its message matrix warns
-    once, and says why; `explain` lists them all. Converting again changes the settings.
+    once, and says why; `explain` lists them all. A setting that is not given stays as it is in a
+    layer that has it.
 
     Args:
         message_dropout: One rate for all layers, a dict from patterns to rates (the first match
             counts; other layers get 0), or a function of a layer's name and the layer.
         layers: Which to convert: a pattern, several, or a function of a name and a layer. A pattern
             is the name of a layer or of a module around it, and may hold `*`. Default: all.
+        drop_mode: As `mode` in the ops, chosen in the same ways as the rate. Default: "message".
         aggregate_first: For GCNConv and GATConv, as in their constructors.
         verbose: Print the names of the converted layers to standard error.
 
@@ -140,11 +136,13 @@ def convert(
         [0.2, 0.0]
     """
     _check_model(model)
-    check_mode(drop_mode)
-    check_backend(backend)
+    check_backend(backend or "auto")
     found = {name: layer for name, layer in model.named_modules() if _is_convertible(layer)}
     chosen = choose_layers(found, layers)
-    rates = choose_rates(chosen, message_dropout)
+    rates: dict[str, Any] = choose_values(
+        chosen, message_dropout, "message_dropout", read_rate, 0.0
+    )
+    modes = choose_values(chosen, drop_mode, "drop_mode", _read_mode, None)
     for name, layer in chosen.items():  # before anything has changed
         _check_names(name, layer)
         if aggregate_first and _has_two_orders(layer):
@@ -152,11 +150,14 @@ def convert(
 
     for name, layer in chosen.items():
         if not isinstance(layer, Dropping):
-            _swap_class(layer)
-        layer._configure(rates[name], drop_mode, backend)
+            base: Any = parametrize.type_before_parametrizations(layer)
+            _set_class(layer, _OURS.get(base) or converted_class(base))
+        mode = modes[name] or getattr(layer, "drop_mode", "message")
+        layer._configure(rates[name], mode, backend or getattr(layer, "backend", "auto"))
         if isinstance(layer, (GCNConv, GATConv)):
-            layer.aggregate_first = aggregate_first
-    let_trim_graphs(model)
+            before = getattr(layer, "aggregate_first", False)
+            layer.aggregate_first = before if aggregate_first is None else aggregate_first
+    hook_parents(model)
     _report(model, chosen, verbose, layers is not None)
     return model
 
@@ -175,24 +176,23 @@ def revert(model: Model) -> Model:
     layers: dict[Any, type] = {}
     for name, layer in model.named_modules():
         if isinstance(layer, Dropping):
-            ours = parametrize.type_before_parametrizations(layer)
-            stock = _STOCK.get(ours) or vars(ours).get("_stock_class")
-            if stock is None:
+            ours: Any = parametrize.type_before_parametrizations(layer)
+            stock = vars(ours).get("_stock_class")
+            if stock in (None, pyg.MessagePassing, torch.nn.Module):
                 raise ValueError(f"{_label(name, layer)} has no counterpart in PyG to revert to")
             layers[layer] = stock
 
+    unhook_parents(model)
+    for module in model.modules():
+        memos.forget(module)
     for layer, stock in layers.items():
-        state = layer.__dict__
-        for name in (*_OUR_ATTRIBUTES, *["aggregate_first"] * isinstance(layer, Fused)):
+        state, edges, matrix = vars(layer), pyg_internals.CACHED_EDGES, pyg_internals.CACHED_MATRIX
+        for name in (*OWN_ATTRIBUTES, *["aggregate_first"] * (stock in _OURS)):
             state.pop(name, None)
-        if isinstance(state.get("_cached_edge_index"), FirstGraph):
-            state["_cached_edge_index"] = tuple(state["_cached_edge_index"])
-        if isinstance(state.get("_cached_adj_t"), FirstGraph):
-            state["_cached_adj_t"] = None
+        if isinstance(state.get(edges), FirstGraph):
+            state[edges] = tuple(state[edges])
+        if isinstance(state.get(matrix), FirstGraph):
+            state[matrix] = None
         _set_class(layer, stock)
-        layer.inspector._cls = stock
-        layer._set_jittable_templates()
-        if layer._explain or layer._decomposed_layers > 1:
-            layer.propagate = stock._orig_propagate.__get__(layer)  # type: ignore[attr-defined]
-    stop_trimming_graphs(model)
+        pyg_internals.restore_propagate(layer)
     return model

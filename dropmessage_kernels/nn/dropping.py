@@ -1,8 +1,7 @@
-"""The settings that every layer has: its rate, its mode and its back end."""
+"""The one base of all layers: their rate, mode and back end, and their `propagate`."""
 
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,7 +19,16 @@ from ..mask import (
     check_rate_tensor,
 )
 from ..ops.arguments import read_mask
-from .context import Sending, context
+from ..torch_internals import exporter
+from . import memos, released
+from .context import Replay, context
+from .propagation import known_edges, run_stages
+from .pyg_internals import KeepsOurPropagate, wrap_reversible_blocks
+
+OWN_ATTRIBUTES = (
+    "message_dropout", "drop_mode", "backend", "_rate", "_warned", "_hands_back", "_stores",
+    memos.ATTRIBUTE,
+)  # fmt: skip
 
 
 def read_rate(rate: Rate) -> float | Rates:
@@ -35,21 +43,23 @@ def read_rate(rate: Rate) -> float | Rates:
     return float(rate)
 
 
-@torch.compiler.assume_constant_result
-def warn(text: str) -> None:
-    """Under the compiler, this warns while tracing and does not break the graph."""
-    warnings.warn(text, RuntimeWarning, stacklevel=2)
-
-
-def _needs_revert(layer: torch.nn.Module, what: str) -> RuntimeError:
+def needs_revert(layer: torch.nn.Module, what: str) -> RuntimeError:
     return RuntimeError(
         f"{what} cannot take the converted layer {type(layer).__name__}; "
         "dm.revert(model) gives back plain PyG layers with the same parameters"
     )
 
 
-class Dropping(torch.nn.Module):
-    """Adds keywords to the constructor of the class that follows it in a list of bases.
+def _with_one_mask(block: torch.nn.Module, forward: Any, inverse: Any) -> tuple[Any, Any]:
+    """A reversible block runs its layers three times for one step: forward, inverted, and again."""
+    if not any(isinstance(layer, Dropping) and layer._drops() for layer in block.modules()):
+        return forward, inverse
+    replay = context.replay or Replay()
+    return replay.of(forward), replay.of(inverse)
+
+
+class Dropping(KeepsOurPropagate, torch.nn.Module):
+    """Goes before a layer's class in a list of bases, and adds keywords to its constructor.
 
     Args:
         message_dropout: The drop rate in training: a float, or one for each source node. It may be
@@ -58,7 +68,18 @@ class Dropping(torch.nn.Module):
         backend: "auto", "cpu", "cuda", "triton" or "reference".
     """
 
-    _warned: tuple[str, ...] = ()
+    if TYPE_CHECKING:  # PyG's attributes have no types
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    _warned: tuple[str, ...] = ()  # the reasons for which it has built a matrix
+    _hands_back = False  # its own `aggregate` has been seen to keep or return the messages
+    _weight_name: str | None = "edge_weight"  # the argument through which `message` takes weights
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if Dropping in cls.__bases__:
+            cls._stock_class = cls.__bases__[-1]
 
     def __init__(
         self,
@@ -75,6 +96,16 @@ class Dropping(torch.nn.Module):
         check_mode(drop_mode)
         check_backend(backend)
         self._rate, self.drop_mode, self.backend = read_rate(message_dropout), drop_mode, backend
+        self._set_up()
+
+    def _set_up(self) -> None:
+        self._stores = memos.cache_names(self)  # the compiler cannot list attributes in torch 2.11
+        # On PyG's class, since a block may hold layers that `convert` has never seen.
+        wrap_reversible_blocks(_with_one_mask)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(released.migrate(state))
+        self._set_up()
 
     @property
     def message_dropout(self) -> Rate:
@@ -87,43 +118,45 @@ class Dropping(torch.nn.Module):
     def _drops(self) -> bool:
         """Whether a mask of this layer can drop anything now."""
         rate = self._rate
-        return self.training and (isinstance(rate, Rates) or rate * DRAWS >= 0.5)
+        return self.training and (rate._any if isinstance(rate, Rates) else rate * DRAWS >= 0.5)
 
     def _draw_mask(self, seed: Seed, sources: int | None, device: torch.device) -> Mask:
-        if not self.training:  # rates for the training graph need not fit the one evaluated on
+        """Once for each `propagate`, or for each `forward` of a layer of ours."""
+        drops = self._drops()
+        if context.visit is not None and not torch.compiler.is_compiling():
+            context.visit.count(self, drops)
+        if not drops:  # rates for the training graph need not fit the one evaluated on
             return KEEP_ALL
-        if seed is None and isinstance(self._rate, float) and self._rate * DRAWS < 0.5:
-            seed = 0  # any will do, and a draw would shift the model's other random numbers
-        elif seed is None and context.replayed is not None:
-            seed = context.replayed.next_seed(self, device)
+        if seed is None and context.replay is not None:
+            seed = context.replay.next_seed(self, device)
         return read_mask(self._rate, True, self.drop_mode, seed, 0, sources, device)
 
-    def _refuse_tracing(self) -> None:
-        """A trace would keep one graph's size, and ONNX has none of our ops."""
-        if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
-            if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
-                raise _needs_revert(self, "ONNX export")
-        elif torch._C._is_tracing():
-            raise _needs_revert(self, "torch.jit.trace or ONNX export")
+    def propagate(self, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
+        """PyG's, with a mask whose ids are the positions in this `edge_index`."""
+        if (name := exporter()) is not None:  # a trace keeps one size, and ONNX lacks our ops
+            raise needs_revert(self, name)
+        known = known_edges(edge_index) if context.known else None
+        if known is not None and known.mask is not None:
+            mask = known.mask
+        else:
+            device = edge_index.device if isinstance(edge_index, Tensor) else edge_index.device()
+            mask = self._draw_mask(None, None, device)
+        return run_stages(self, "propagate", edge_index, mask, args, kwargs)
+
+    def edge_updater(self, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
+        if (name := exporter()) is not None:
+            raise needs_revert(self, name)
+        return run_stages(self, "edge_updater", edge_index, KEEP_ALL, args, kwargs)
+
+    def __repr__(self) -> str:
+        text, own = super().__repr__(), f"message_dropout={self._rate}"
+        own += "" if self.drop_mode == "message" else f", drop_mode={self.drop_mode}"
+        if text.endswith("\n)"):
+            return f"{text[:-2]}\n  {own}\n)"
+        return f"{text.removesuffix(')')}{'' if text.endswith('()') else ', '}{own})"
 
     def __prepare_scriptable__(self) -> None:
-        raise _needs_revert(self, "torch.jit.script")
-
-    def _note_fused(self, edges: int, like: Tensor, node_dim: int = 0) -> None:
-        """Tells `explain` of messages, shaped like the rows of `like`, that were never built."""
-        if context.log is not None:
-            row = like.movedim(node_dim, 0).shape[1:].numel() * like.itemsize
-            context.log.append(Sending(self, None, edges * row))
-
-    def _note_unfused(self, reason: str) -> None:
-        text = f"{type(self).__name__} builds its message matrix, because {reason}"
-        if torch.compiler.is_compiling():
-            warn(text)
-        elif context.log is not None:
-            context.log.append(Sending(self, reason, 0))
-        elif reason not in self._warned:
-            self._warned = (*self._warned, reason)
-            warn(text)
+        raise needs_revert(self, "torch.jit.script")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Dropping":
         if isinstance(self._rate, Rates):  # follows the layer's device, but not its dtype

@@ -1,6 +1,7 @@
-"""Wraps any layer's `forward`: it may be given a Graph, and must not cache what a mask made."""
+"""Runs a `forward` that is not ours: it may be given a Graph, and may store what a mask made."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,109 +10,124 @@ from torch import Tensor
 
 from ..distributed import Shard
 from ..graph import Graph
-from ..graph.inputs import is_torch_sparse
-from .context import KnownEdges, context
-from .dropping import warn
+from ..lazy.ends import Identity
+from ..mask import Seed
+from ..torch_internals import never_compiled
+from .context import KnownEdges, Replay, context, setting
+from .dropping import Dropping
+from .memos import Visit
+
+_NO_WEIGHTS = ("size", "batch", "return_attention_weights")
 
 
-def cache_names(layer: Any) -> tuple[str, ...]:
-    return tuple([name for name in (*layer.__dict__, *layer._buffers) if "cache" in name])
-
-
-def _features_in_caches(layer: Any, inputs: list[Any]) -> dict[str, Tensor]:
-    """The attributes that are caches by name, and hold a row of floats for each node."""
-    found = {}
-    # The compiler cannot list attributes in torch 2.11.
-    for name in layer._stores if torch.compiler.is_dynamo_compiling() else cache_names(layer):
-        value = getattr(layer, name, None)
-        if isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 1:
-            x = next((t for t in inputs if isinstance(t, Tensor) and t.dim() > 1), value)
-            if value.size(layer.node_dim) == x.size(layer.node_dim):
-                found[name] = value
-    return found
-
-
-def _minding_caches(layer: Any, inputs: list[Any], run: Callable[[], Any]) -> Any:
-    """While a layer drops, it must neither find nor leave propagated features, like SGConv's
-    `_cached_x`. What else someone has put under such a name is an input, and stays."""
-    before, drops = _features_in_caches(layer, inputs), layer._drops()
-    hidden = [n for n in before if drops and (n.startswith("_cached_") or n in layer._filled)]
-    for name in hidden:
-        setattr(layer, name, None)
-    try:
-        return run()
-    finally:
-        for name, value in _features_in_caches(layer, inputs).items():
-            if value is not before.get(name) and name not in layer._filled:
-                layer._filled = (*layer._filled, name)
-            if value is not before.get(name) and drops:
-                setattr(layer, name, None)
-        for name in hidden:
-            setattr(layer, name, before[name])
-
-
-def _open_graphs_in(value: Any) -> Any:
+def _open(layer: Any, value: Any, known: list[KnownEdges]) -> Any:
     """A heterogeneous layer takes a dict of graphs."""
-    if not (isinstance(value, dict) and any(isinstance(v, Graph) for v in value.values())):
-        return value
-    return {key: v.edge_index if isinstance(v, Graph) else v for key, v in value.items()}
-
-
-def _open_graph(
-    layer: Any, graph: Graph | Shard, names: list[str], args: list[Any], kwargs: dict[str, Any]
-) -> KnownEdges:
-    """Puts the graph's edge_index in its place, and its weights in any `edge_weight`."""
-    if isinstance(graph, Shard):
+    if isinstance(value, dict) and any(isinstance(graph, Graph) for graph in value.values()):
+        return {key: _open(layer, graph, known) for key, graph in value.items()}
+    if isinstance(value, Shard):
         raise NotImplementedError(
             f"{type(layer).__name__} cannot run on a Shard; only the classes of dm.nn can"
         )
-    edges, edge_index = graph._plan.edges, graph.edge_index
-    args[:] = [edge_index if value is graph else value for value in args]
-    kwargs.update({name: edge_index for name, value in kwargs.items() if value is graph})
-    if edges.weight is not None and "edge_weight" in names:
-        place, own = names.index("edge_weight"), edges.weight.clone()
-        given = args[place] if place < len(args) else kwargs.get("edge_weight")
-        weight = own if given is None else given * own.view_as(given)
+    if not isinstance(value, Graph):
+        return value
+    edges = value._plan.edges
+    known.append(
+        KnownEdges(value.edge_index, Identity(value._plan, edges.edge_id, edges.source_id))
+    )
+    return known[-1].edge_index
+
+
+def _visit(forward: Any, layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if context.replay is not None:
+        context.replay.hops[id(layer)] = 0
+    visit, out = Visit(layer, True, (*args, *kwargs.values())), None
+    try:
+        out = forward(layer, *args, **kwargs)
+    finally:
+        visit.end(out, has_failed=out is None)
+    return out
+
+
+_visit_uncompiled = never_compiled(_visit)
+
+
+def wrap_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    names = [parameter.name for parameter in parameters]
+    # PyG's layers call their weights edge_weight. Anyone else's optional tensor might be them.
+    optional = [p.name for p in parameters if p.default is None or p.kind is p.VAR_KEYWORD]
+    is_pygs = forward.__module__.startswith("torch_geometric.")
+    unclear = [] if is_pygs else [name for name in optional if name not in _NO_WEIGHTS]
+
+    def weigh(layer: Any, own: Tensor, args: list[Any], kwargs: dict[str, Any]) -> None:
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        if "edge_weight" not in names:
+            for name in [name for name in unclear if given.get(name) is None]:
+                raise ValueError(
+                    f"this Graph has weights, but {type(layer).__name__}.forward has no "
+                    f"edge_weight; pass graph.edge_weight as {name}, or a Graph without weights"
+                )
+            return
+        weight, place = given.get("edge_weight"), names.index("edge_weight")
+        weight = own.clone() if weight is None else weight * own.view_as(weight)
         if place < len(args):
             args[place] = weight
         else:
             kwargs["edge_weight"] = weight
-    return KnownEdges(edge_index, graph._plan, edges.edge_id, edges.source_id)
-
-
-def wrap_forward(forward: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
-    """`names` are forward's parameters after `self`."""
-
-    def on_tensors(self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if context.replayed is not None:
-            context.replayed.hops[id(self)] = 0
-        watches = self._drops() and not torch.compiler.is_compiling()
-        if watches:
-            context.propagated = False
-        inputs = [*args, *kwargs.values()]
-        out = _minding_caches(self, inputs, lambda: forward(self, *args, **kwargs))
-        if watches and not context.propagated:
-            warn(f"{type(self).__name__}.forward did not call propagate, so it dropped nothing")
-        return out
-
-    untraced = torch._disable_dynamo(on_tensors)
 
     @functools.wraps(forward)
     def converted_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        known, positional = None, [_open_graphs_in(value) for value in args]
-        kwargs = {name: _open_graphs_in(value) for name, value in kwargs.items()}
-        run = on_tensors
+        run, opens = _visit, False
         for value in (*args, *kwargs.values()):
-            if isinstance(value, (Graph, Shard)):
-                known = _open_graph(self, value, names, positional, kwargs)
-            elif is_torch_sparse(value):  # the compiler takes neither that nor a view of it
-                run = untraced
-        if known is None:
-            return run(self, positional, kwargs)
-        outer, context.known = context.known, known
-        try:
-            return run(self, positional, kwargs)
-        finally:
-            context.known = outer
+            if isinstance(value, Tensor) and value.layout != torch.strided:
+                run = _visit_uncompiled  # the compiler takes neither that nor a view of it
+            opens = opens or isinstance(value, (Graph, Shard, dict))
+        if not opens:
+            return run(forward, self, args, kwargs)
+        known: list[KnownEdges] = []
+        positional = [_open(self, value, known) for value in args]
+        keywords = {name: _open(self, value, known) for name, value in kwargs.items()}
+        if not known:
+            return run(forward, self, positional, keywords)
+        for weight in [edges.identity.plan.edges.weight for edges in known]:  # type: ignore[union-attr]
+            if weight is not None and len(known) > 1 and "edge_weight" in names:
+                raise ValueError("several Graphs cannot bring one edge_weight; pass it to the call")
+            if weight is not None:
+                weigh(self, weight, positional, keywords)
+        with setting("known", tuple(known)):
+            return run(forward, self, positional, keywords)
 
     return converted_forward
+
+
+def stock_forward(layer: Any, seed: Seed, *args: Any) -> Any:
+    """PyG's `forward`, for a layer of ours whose own cannot stand for it."""
+    kind = type(layer).__name__
+    if getattr(layer, "aggregate_first", False) and layer._drops():
+        raise ValueError(f"{kind} has to run PyG's forward here, which has no aggregate_first")
+    forward = _wrapped(layer._stock_class.forward)
+    return (forward if seed is None else Replay(seed).of(forward))(layer, *args)
+
+
+_wrapped = never_compiled(functools.lru_cache(32)(wrap_forward))
+
+
+@functools.cache
+def converted_class(base: Any) -> type[Dropping]:
+    """A subclass of any layer, under the same name, that masks its messages."""
+
+    def reduce(self: Dropping, protocol: int) -> tuple[Any, ...]:
+        return restore_converted, (base,), self.__getstate__()
+
+    @functools.wraps(base.forward)
+    def forward(self: Dropping, *args: Any, **kwargs: Any) -> Any:
+        return base.forward(self, *args, **kwargs)  # whatever that is by now
+
+    return type(
+        base.__name__, (Dropping, base), {"__reduce_ex__": reduce, "forward": wrap_forward(forward)}
+    )
+
+
+def restore_converted(base: type) -> Dropping:
+    """Pickles of converted models name this function."""
+    return object.__new__(converted_class(base))

@@ -9,29 +9,26 @@ from torch import Tensor
 from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import coalesce, scatter, to_torch_sparse_tensor
 
-from ..backends.interface import Call
-from ..distributed import seed_for
-from ..eager import is_eager
 from ..graph.form import Form, Loops
 from ..graph.inputs import check_shape, is_edge_index, is_sparse, read_adjacency
 from ..graph.plan import Plan
-from ..mask import Seed
+from ..lazy.ends import ANONYMOUS
+from ..mask import KEEP_ALL, Seed
 from ..ops.arguments import check_features
-from ..ops.attention import attend
-from .dropping import Dropping
-from .fused import Fused, Hop, check_linear, promoted
+from ..torch_internals import exporter, is_eager
+from .aggregation import is_plain
+from .context import KnownEdges, setting
+from .dropping import Dropping, needs_revert
+from .entry import stock_forward
+from .hop import Attended, Hop, by_row, send
 from .layer_graph import EdgeList, list_edges, read_layer_graph
+from .shortcut import STOCK, check_linear, hop_along, minding_ties, promoted, shortcut
 
 _MOST_BLOCKS = 16  # beyond that, multiplying the zeros costs more than it saves
 
 
 def _looped(plan: Plan, add_self_loops: bool) -> Plan:
     return plan.in_form(Form(plan.form.flipped, False, Loops.SET)) if add_self_loops else plan
-
-
-def _attend(layer: Dropping, hop: Hop, x: Tensor, src: Tensor, dst: Tensor) -> Tensor:
-    layer._note_fused(hop.call.plan.positions, x)
-    return attend(hop.call, hop.sources(x), hop.sources(src), dst, layer.negative_slope)  # type: ignore[arg-type]
 
 
 def _project(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
@@ -50,7 +47,7 @@ def _project(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
     return F.linear(x.flatten(1), blocks.flatten(2).flatten(0, 1)).split(heads, dim=1)
 
 
-class GATConv(Fused, pyg.GATConv):
+class GATConv(Dropping, pyg.GATConv):
     """PyG's `GATConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
 
     Scores, softmax, mask and sum take one pass. With attention dropout, edge features or
@@ -78,24 +75,23 @@ class GATConv(Fused, pyg.GATConv):
         return_attention_weights: bool | None = None,
         seed: Seed = None,
     ) -> Any:
-        self._refuse_tracing()
+        if (reduce := shortcut(self, x, edge_index)) == STOCK:
+            arguments = (x, edge_index, edge_attr, size, return_attention_weights)
+            return stock_forward(self, seed, *arguments)
         inputs, own = (x, x) if isinstance(x, Tensor) else x
         if inputs.dim() != 2:
             raise ValueError(f"GATConv takes x of shape [N, F], got {list(inputs.shape)}")
         if own is None and size is None and self.add_self_loops and is_edge_index(edge_index):
             size = (len(inputs), max(len(inputs), edge_index.num_cols or 0))  # loops add targets
+        flipped = self.flow != "source_to_target"
         graph = read_layer_graph(
-            edge_index,
-            (inputs, own),
-            None,
-            size,
-            self.flow != "source_to_target",
-            0,
-            self.backend,
-            False,
+            edge_index, (inputs, own), None, size, flipped, 0, self.backend, weighted=False
         )
-        plan = _looped(graph.plan, self.add_self_loops)
-        hop = self._hop_along(graph, plan, None, self._reduction(inputs, graph), seed, inputs)
+        plan, reduce = (
+            _looped(graph.plan, self.add_self_loops),
+            minding_ties(self, reduce, graph, True),
+        )
+        hop = hop_along(self, graph, plan, None, reduce, seed, inputs.device)
         if self.lin_edge is None:
             edge_attr = None
         elif graph.kind == "torch_sparse" and self.add_self_loops:
@@ -113,7 +109,7 @@ class GATConv(Fused, pyg.GATConv):
         listed = alpha = None
         needs_weights = return_attention_weights or (self.training and self.dropout > 0)
         if hop.reduce == "sum" and edge_attr is None and not needs_weights:
-            out = _attend(self, hop, sent, score_src, score_dst)
+            out = send(hop, Attended(sent, score_src, score_dst))
         else:
             # Leaving out the replaced self-loops is a read, and a shape that no tracer knows.
             compact = return_attention_weights or hop.reduce is None or (sent.is_cpu and is_eager())
@@ -123,7 +119,7 @@ class GATConv(Fused, pyg.GATConv):
             if listed.position is not None:
                 weight = alpha.new_zeros(plan.positions, self.heads)
                 weight = weight.index_copy(0, listed.position, alpha)
-            out = self._send(hop.weighted(weight), (promoted(sent, alpha.dtype), received))
+            out = send(hop.weighted(weight), (promoted(sent, alpha.dtype), received))
 
         out = self._combine(out, own, late)
         if not return_attention_weights:
@@ -152,20 +148,36 @@ class GATConv(Fused, pyg.GATConv):
             edge_attr = _with_loop_features(plan, edge_attr, self.fill_value)
             edge_attr = edge_attr if listed.position is None else edge_attr[listed.position]
         if hop.reduce is None:
-            scores = self._by_row((src, dst))
-            return self.edge_updater(listed.edge_index, alpha=scores, edge_attr=edge_attr)
+            scores = by_row(self, (src, dst))
+            with setting("known", (KnownEdges(listed.edge_index, ANONYMOUS, KEEP_ALL),)):
+                return self.edge_updater(listed.edge_index, alpha=scores, edge_attr=edge_attr)
         source, target = listed.edge_index.flip(0) if plan.form.flipped else listed.edge_index
         group = target
         if plan.form.loops and listed.position is None:  # replaced loops get a softmax of their own
             old = torch.arange(plan.positions, device=dst.device) < plan.edges.edge_index.shape[1]
             group = target.masked_fill(old & (source == target), plan.targets)
         ends = src.index_select(0, source), dst.index_select(0, target)
+        lin = self.lin_edge
+        if edge_attr is not None and is_plain(lin) and lin.bias is None:
+            # One matrix from an edge's features to its scores, so that nothing wider is built.
+            folded = (
+                lin.weight.unflatten(0, (self.heads, -1)) * self.att_edge.permute(1, 2, 0)
+            ).sum(1)
+            with torch.autocast(dst.device.type, enabled=False):
+                scores = F.linear(
+                    edge_attr.reshape(source.shape[0], lin.in_channels).to(folded.dtype), folded
+                )
+            ends, edge_attr = (ends[0] + ends[1], scores), None
         return self.edge_update(*ends, edge_attr, group, None, plan.targets + 1)
 
     def _combine(self, heads: Tensor, own: Tensor | None, late: bool) -> Tensor:
-        if late:
-            weight = (self.lin or self.lin_src).weight.view(self.heads, self.out_channels, -1)
+        lin = self.lin or self.lin_src
+        if late and is_plain(lin):
+            weight = lin.weight.view(self.heads, self.out_channels, -1)
             heads = promoted(torch.einsum("nhf,hcf->nhc", heads, weight), heads.dtype)
+        elif late:  # each head takes its part of the whole map
+            mapped = lin(heads).unflatten(2, (self.heads, -1))
+            heads = promoted(mapped.diagonal(0, 1, 2).transpose(1, 2), heads.dtype)
         out = heads.flatten(1) if self.concat else heads.mean(dim=1)
         res, bias = self.res, self.bias
         if res is not None and own is not None:
@@ -199,7 +211,7 @@ def _as_given(kind: str, graph: Any, plan: Plan, edge_index: Tensor, alpha: Any)
     return to_torch_sparse_tensor(indices, alpha, shape, True, graph.layout), alpha
 
 
-class InputGATConv(Dropping):
+class InputGATConv(Dropping, torch.nn.Module):
     """GAT as the DropMessage paper's code has it, with other parameters than PyG's.
 
     One attention vector for each head scores the untransformed input at both ends of an edge. The
@@ -234,30 +246,32 @@ class InputGATConv(Dropping):
 
     def forward(self, x: Tensor, edge_index: Any, seed: Seed = None) -> Tensor:
         hop, score = self._hop(x, edge_index, seed), x @ self.att.t()
-        if hop.call.mask.seed is not None or self.in_channels <= self.out_channels:
+        if (
+            hop.call.mask.seed is not None
+            or self.in_channels <= self.out_channels
+            or not is_plain(self.lin)
+        ):
             inputs = x[:, None].expand(-1, self.heads, -1)
-            return self.lin(_attend(self, hop, inputs, score, score).flatten(1))
+            return self.lin(send(hop, Attended(inputs, score, score)).flatten(1))
         # Without a mask the linear map can come first, and the messages are narrower.
         return self._attend_to_mapped(hop, F.linear(x, self._map_of_each_head()), score)
 
     def _hop(self, x: Tensor, edge_index: Any, seed: Seed) -> Hop:
+        if (name := exporter()) is not None:
+            raise needs_revert(self, name)
         check_features(x)
         check_shape(x, "x", (x.shape[0], self.in_channels))
-        self._refuse_tracing()
         graph = read_layer_graph(
             edge_index, (x, x), None, None, False, 0, self.backend, weighted=False
         )
         plan = _looped(graph.plan, self.add_self_loops)
         check_shape(x, "x", (plan.targets, self.in_channels))
-        if graph.shard is not None:
-            seed = seed_for(graph.shard, seed, self._rate, self.training)
-        mask = self._draw_mask(seed, plan.sources, x.device)
-        return Hop(Call(plan, mask, self.backend), None, "sum", graph.shard)
+        return hop_along(self, graph, plan, None, "sum", seed, x.device)
 
     def _map_of_each_head(self) -> Tensor:
         """`[heads * out_channels, in_channels]`"""
         return self.lin.weight.unflatten(1, (self.heads, -1)).transpose(0, 1).flatten(0, 1)
 
     def _attend_to_mapped(self, hop: Hop, mapped: Tensor, score: Tensor) -> Tensor:
-        out = _attend(self, hop, mapped.unflatten(1, (self.heads, -1)), score, score).sum(dim=1)
+        out = send(hop, Attended(mapped.unflatten(1, (self.heads, -1)), score, score)).sum(dim=1)
         return out if self.lin.bias is None else out + self.lin.bias

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..backends.interface import real_dtype
 from ..distributed import Shard
-from ..eager import is_transformed
 from ..graph import Graph
 from ..graph.cache import plan_for
 from ..graph.edges import RawEdges
@@ -24,6 +23,7 @@ from ..graph.inputs import (
 )
 from ..graph.plan import Plan
 from ..graph.topology import looped_ids
+from ..torch_internals import is_transformed
 
 
 class LayerGraph(NamedTuple):
@@ -34,6 +34,11 @@ class LayerGraph(NamedTuple):
     kind: str  # "edges", "torch.sparse" or "torch_sparse", which PyG treats differently
     weight_dtype: torch.dtype | None = None  # of an `edge_weight`, which promotes PyG's messages
     shard: Shard | None = None
+
+    @property
+    def is_weighted(self) -> bool:
+        own = self.plan.form.weighted and self.plan.edges.weight is not None
+        return own or self.weight is not None
 
     def with_edges(self, plan: Plan, weight: Tensor | None) -> "LayerGraph":
         return LayerGraph(plan, weight, self.kind, self.weight_dtype, self.shard)

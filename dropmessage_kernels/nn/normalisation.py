@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Call, real_dtype
-from ..eager import is_eager
 from ..graph.cache import plan_for
 from ..graph.edges import RawEdges
 from ..graph.form import Form, Loops, check_degree, inverse_root, with_loop_weights
@@ -15,6 +14,7 @@ from ..graph.plan import Plan
 from ..graph.topology import own_copy
 from ..mask import KEEP_ALL
 from ..ops.linear import dot_messages, sum_edges
+from ..torch_internals import is_eager
 from .layer_graph import LayerGraph, list_edges
 
 _RULES = {"edges": Loops.KEEP, "torch.sparse": Loops.ADD, "torch_sparse": Loops.SET}
@@ -117,12 +117,3 @@ class FirstGraph:
         plan = Plan(RawEdges(*tensors), Form(flipped), nodes, nodes, tensors[0].shape[1])
         self.graph = LayerGraph(plan, weight, kind)
         self.fill, self.dtype = state["fill"], state["dtype"]
-
-
-def migrate_first_graph(saved: tuple[Any, ...], fill: float | None) -> FirstGraph:
-    """From the `_first_graph` of a layer that release 03d8084 pickled."""
-    *tensors, nodes, _, form, weight, kind = saved
-    first = FirstGraph.__new__(FirstGraph)
-    graph = (*tensors, nodes, "flip" in form, weight, kind)
-    first.__setstate__({"graph": graph, "fill": fill, "dtype": None})
-    return first

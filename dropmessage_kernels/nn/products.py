@@ -1,32 +1,37 @@
 """A layer's `message_and_aggregate`, with our kernel in the place of its sparse products."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch_geometric import EdgeIndex
 
 from ..backends.interface import REAL, Call
 from ..graph.inputs import is_torch_sparse
+from ..mask import Mask
 from ..ops.arguments import read_graph
-from ..ops.message import read_weight, reduce_messages
-from .context import Rows
+from ..ops.message import read_weight
+from ..torch_internals import autograd_context, never_compiled
+from .hop import Hop, send
 
 _PRODUCTS = ("_sparse_mm", "mm", "spmm", "matmul", "__matmul__")
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
-_REDUCTIONS = {"amax": "max", "amin": "min"}
+_REDUCTIONS = {"amax": "max", "amin": "min", "add": "sum"}
 # torch_sparse's ops, and where each has the matrix's ptr. Columns and values follow; x is last.
 _TORCH_SPARSE = {"spmm_sum": 1, "spmm_mean": 1, "spmm_min": 0, "spmm_max": 0}
 
 
 class _Products(TorchFunctionMode):
-    def __init__(self, layer: Any, rows: Rows) -> None:
+    def __init__(self, layer: Any, mask: Mask) -> None:
         super().__init__()
-        self.layer, self.mask, self.count = layer, rows.mask, 0
+        self.layer, self.mask, self.count, self._context = layer, mask, 0, autograd_context()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if autograd_context() != self._context:  # an autograd.Function's backward knows no mask
+            return func(*args, **kwargs)
         if name in _TORCH_SPARSE and args[-1].dtype in REAL:
             ptr, index, values = args[_TORCH_SPARSE[name] :][:3]
             values = args[-1].new_ones(len(index)) if values is None else values
@@ -37,7 +42,7 @@ class _Products(TorchFunctionMode):
             return (out, None) if reduce in ("min", "max") else out
         if name in _PRODUCTS and len(args) > 1 and self._takes(*args[:2]) and "out" not in kwargs:
             reduce = args[2] if len(args) > 2 else kwargs.get("reduce", "sum")
-            return self._multiply(args[0], args[1], _REDUCTIONS.get(reduce, reduce))
+            return self._multiply(args[0], args[1], reduce)
         return func(*args, **kwargs)
 
     @staticmethod
@@ -49,26 +54,46 @@ class _Products(TorchFunctionMode):
             and (x.layout == torch.strided and x.dim() >= 2 and x.dtype in REAL)
         )
 
-    def _multiply(self, matrix: Tensor, x: Tensor, reduce: str) -> Tensor:
+    def _multiply(
+        self, matrix: Any, x: Tensor, reduce: str, weight: Any = None, size: Any = None
+    ) -> Tensor:
         by_node = x.movedim(-2, 0)
         if matrix.layout == torch.sparse_coo:
             matrix = matrix.coalesce()
-        plan, values = read_graph(matrix, None, rows := by_node.flatten(1), self.layer.backend)
-        assert values is not None
-        values = values if values.is_floating_point() else values.to(x.dtype)
-        weight = read_weight(values, "the sparse graph's values", rows, plan.positions)
-        out = reduce_messages(Call(plan, self.mask, self.layer.backend), rows, weight, reduce)
-        self.layer._note_fused(plan.positions, rows)
+        plan, values = read_graph(matrix, size, rows := by_node.flatten(1), self.layer.backend)
+        if (weight := weight if values is None else values) is not None:
+            weight = weight if weight.is_floating_point() else weight.to(x.dtype)
+            weight = read_weight(weight, "the sparse graph's values", rows, plan.positions)
+        call = Call(plan, self.mask, self.layer.backend)
+        out = send(Hop(self.layer, call, _REDUCTIONS.get(reduce, reduce), weight), rows)
         self.count += 1
         return out.view(plan.targets, *by_node.shape[1:]).movedim(0, -2)
 
+    def matmul(
+        self,
+        graph: EdgeIndex,
+        other: Tensor,
+        input_value: Tensor | None = None,
+        other_value: None = None,
+        reduce: str = "sum",
+        transpose: bool = False,
+    ) -> Tensor:
+        """EdgeIndex's method, which has an autograd.Function of its own."""
+        size = (other.shape[-2], graph.get_sparse_size(int(transpose)))
+        edge_index = graph.as_tensor() if transpose else graph.as_tensor().flip(0)
+        return self._multiply(edge_index, other, reduce, input_value, size)
 
-@torch._disable_dynamo  # it cannot trace a sparse tensor
-def with_fused_products(layer: Any, run: Callable[[], Tensor], rows: Rows) -> Tensor:
+
+@never_compiled  # Dynamo cannot trace a sparse tensor
+def with_fused_products(layer: Any, mask: Mask, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """Every product gets the same mask: together they stand for one message matrix."""
-    with _Products(layer, rows) as products:
-        out = run()
-    if products.count == 0 and layer._drops() and out.numel() and out.any():
+    products, graph = _Products(layer, mask), args[0]
+    if isinstance(graph, EdgeIndex) and mask.seed is not None:
+        graph = graph.clone()
+        graph.matmul = functools.partial(products.matmul, args[0])
+    with products:
+        out = layer.message_and_aggregate(graph, *args[1:], **kwargs)
+    if products.count == 0 and mask.seed is not None and out.numel() and out.any():
         raise NotImplementedError(
             f"{type(layer).__name__}.message_and_aggregate multiplies no sparse matrix with dense "
             "features, so its messages cannot be dropped; pass it an edge_index"

@@ -1,244 +1,379 @@
-"""`propagate` and `edge_updater` for any layer, on lazy values. Arguments are found as PyG does."""
+"""The stages of one `propagate` or `edge_updater`, which PyG's own code calls in its own order."""
 
-import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
-from torch_geometric.nn import aggr
+from torch_geometric.nn import MessagePassing
 
 from ..backends.interface import REAL, Call
-from ..eager import is_traced
 from ..graph.inputs import is_sparse, read_adjacency
-from ..mask import Mask
-from .context import KnownEdges, Rows
-from .lazy.algebra import weigh
-from .lazy.eager import Eager
-from .lazy.recipe import Recipe, can_reduce, recipe_of, reduce_recipe
-from .lazy.session import Ends, Session
-from .lazy.twins import Traced
-from .rows import mask_messages
+from ..lazy import calling
+from ..lazy.ends import ANONYMOUS, Ends
+from ..lazy.lowering import dropped, extremum
+from ..lazy.record import NARROW
+from ..lazy.session import Session
+from ..mask import KEEP_ALL, Mask
+from ..torch_internals import count_writes
+from . import aggregation, pyg_internals
+from .context import KnownEdges, Sent, context
+from .hop import Hop, Recorded, send
+from .products import with_fused_products
+from .sums import Sums
 
-REDUCTIONS = {
-    aggr.SumAggregation: "sum",
-    aggr.MeanAggregation: "mean",
-    aggr.MaxAggregation: "max",
-    aggr.MinAggregation: "min",
-}
-_NOT_GATHERED = ("edge_index_i", "edge_index_j", "size_i", "size_j")
-_ORDINARY = (Tensor, torch.nn.Parameter)
+_INDICES = {"index": "target", "edge_index_i": "target", "edge_index_j": "source"}
+_IN_TILES = "no kernel computes its message"
+_KEPT = "it keeps or returns a value for each edge"
 
 
-class Arguments:
-    """All that the stages of one call may ask for by name."""
+class Ungathered(NamedTuple):
+    """What PyG takes for `x_j` or `x_i`, until a stage is given it under that name."""
 
-    def __init__(
-        self,
-        layer: Any,
-        stages: tuple[str, ...],
-        graph: Any,
-        size: Any,
-        given: dict[str, Any],
-        known: KnownEdges | None,
-    ) -> None:
-        self.layer, self.known = layer, known
-        self.wanted = {stage: layer.inspector.get_signature(stage).param_dict for stage in stages}
-        i, j = (1, 0) if layer.flow == "source_to_target" else (0, 1)
-        size = layer._check_input(graph, size)
-        self.nodes: dict[str, Any] = {}  # what each gathered argument is gathered from
-        names = [name for stage in stages for name in self.wanted[stage]]
-        for name in names:
-            if name.endswith(("_i", "_j")) and name not in _NOT_GATHERED:
-                self._find_nodes(name, given.get(name[:-2]), size, j if name[-1] == "j" else i)
-        if known is not None and known.plan is not None:
-            own = (known.plan.sources, known.plan.targets)
-            for end in (0, 1):
-                if size[end] is not None and size[end] != own[end]:
-                    raise ValueError(
-                        f"x and size give {size[end]} nodes, but the graph has {own[end]}; "
-                        "give it the right size="
-                    )
-            size = list(own)
+    nodes: Tensor
+    writes: int
 
-        self.values = {**given, "edge_index": graph, "adj_t": None, "ptr": None, "size": size}
-        edge_index = self._read_graph(graph, names, i)
-        size_i, size_j = size[j if size[i] is None else i], size[i if size[j] is None else j]
-        self.values.update(size_i=size_i, size_j=size_j, dim_size=size_i)
-        # Aggregating holds the targets to size_i. Nothing but a gather holds the sources to theirs.
-        targets = size_i if "aggregate" in stages else size[i]
-        # Under target_to_source, PyG's generated code gathers a pair's sides against their sizes.
-        crossed = layer._templated and i == 0 and None not in size and size[0] != size[1]
-        sources = None if crossed else size[j]
-        self.ends = Ends(edge_index, i == 0, sources, targets, layer.backend, known)
 
-    def _find_nodes(self, name: str, data: Any, size: list[int | None], end: int) -> None:
-        if isinstance(data, (tuple, list)):
-            for side in (0, 1):
-                if isinstance(data[side], Tensor):
-                    self.layer._set_size(size, side, data[side])
-            # PyG's generated code reads a pair as (sources, targets) whatever the flow.
-            data = data[int(name[-1] == "i") if self.layer._templated else end]
-        elif isinstance(data, Tensor):
-            self.layer._set_size(size, end, data)
-        self.nodes[name] = data
+def _each(function: Callable[[Any], Any], value: Any) -> Any:
+    """A stage may return several tensors."""
+    if type(value) in (tuple, list):
+        return type(value)([_each(function, entry) for entry in value])
+    if type(value) is dict:
+        return {key: _each(function, entry) for key, entry in value.items()}
+    return function(value)
 
-    def _read_graph(self, graph: Any, names: list[str], i: int) -> Tensor:
-        if isinstance(graph, EdgeIndex):
-            if "ptr" in names and (graph.is_sorted_by_col if i else graph.is_sorted_by_row):
-                self.values["ptr"] = (graph.get_csc() if i else graph.get_csr())[0][0]
-            return graph.as_tensor()
-        if not is_sparse(graph):
-            return graph
-        edge_index, values, _ = read_adjacency(graph, None)
-        self.values.update(edge_index=None, adj_t=graph)
-        if not isinstance(graph, Tensor):
-            self.values["ptr"] = graph.csr()[0]
-        plain = not self.layer._templated
-        filled = [name for name in ("edge_weight", "edge_attr", "edge_type") if name in names]
-        for name in filled if plain else filled[:1]:
-            is_vector = values is not None and values.dim() == 1
-            unused = name == "edge_attr" and is_vector and (isinstance(graph, Tensor) or not plain)
-            if self.values.get(name) is None:
-                self.values[name] = None if unused else values
-        return edge_index
 
-    def _value(self, name: str, default: Any) -> Any:
-        if name in ("index", "edge_index_i"):
-            return self.ends.target
-        return self.ends.source if name == "edge_index_j" else self.values.get(name, default)
+def _has_own_aggregate(layer: Any) -> bool:
+    method = type(layer).aggregate
+    stock = method is MessagePassing.aggregate and pyg_internals.are_stock(method)
+    return not stock or "aggregate" in layer.__dict__
 
-    def of(self, stage: str, session: Session | None = None) -> dict[str, Any]:
-        """A stage's keywords. Node tensors are lazy in a session, and gathered without one."""
-        keywords, layer = {}, self.layer
-        for name, parameter in self.wanted[stage].items():
-            nodes = self.nodes.get(name)
-            if not isinstance(nodes, Tensor):
-                keywords[name] = (
-                    nodes if name in self.nodes else self._value(name, parameter.default)
+
+def why_built(layer: Any) -> str | None:
+    """What makes a layer build its message matrix, whatever its input."""
+    by_aggregation = None if _has_own_aggregate(layer) else aggregation.why_built(layer.aggr_module)
+    return pyg_internals.why_gathered(layer) or by_aggregation
+
+
+def known_edges(edge_index: Any) -> KnownEdges | None:
+    for known in context.known:
+        if known.edge_index is edge_index:
+            is_copy = known.identity.plan is not None and not torch.compiler.is_compiling()
+            return None if is_copy and count_writes(edge_index) else known
+    return None
+
+
+class Stages:
+    def __init__(self, layer: Any, graph: Any, mask: Mask = KEEP_ALL) -> None:
+        self.layer, self.mask, self.given = layer, mask, graph
+        self.reason = pyg_internals.why_gathered(layer) or calling.why_not_followed()
+        self.sums: Sums | None = None
+        self.is_followed = False  # all of a layer's own `propagate` runs under `sums`
+        self._widened = graph
+        self.begin(graph, [None, None])
+
+    def run(self, method: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        layer, graph = self.layer, self.given
+        if type(graph) is Tensor and graph.dtype == torch.int32:
+            graph = graph.long()  # torch's scatter has a wrong gradient on the CPU otherwise
+        self._widened = graph
+        if pyg_internals.are_stock(method):
+            return method(pyg_internals.Proxy(layer, self), graph, *args, **kwargs)
+        proxy = pyg_internals.WholeProxy(layer, self)
+        if self.mask.seed is None:
+            return method(proxy, graph, *args, **kwargs)
+        self.sums, self.is_followed = Sums(layer, self._drop, self._hold), True
+        with self.sums:
+            out = method(proxy, graph, *args, **kwargs)
+        self.sums.check(out, name)
+        return out
+
+    def begin(self, graph: Any, size: list[Any]) -> None:
+        self.graph, self.size = graph, size
+        self._ends: Ends | None = None
+        self.session: Session | None = None
+
+    def ungathered(self, nodes: Tensor) -> Ungathered | None:
+        if self.reason is not None:
+            return None
+        return Ungathered(nodes, 0 if torch.compiler.is_compiling() else count_writes(nodes))
+
+    def ends(self, propagates: bool = True) -> Ends:
+        if self._ends is not None:
+            return self._ends
+        graph = self.given if self.graph is self._widened else self.graph
+        known, flipped = known_edges(graph), self.layer.flow == "target_to_source"
+        if is_sparse(graph):
+            graph = read_adjacency(graph, None).edge_index
+        elif isinstance(graph, EdgeIndex):
+            graph = graph.as_tensor()
+        self._ends = ends = Ends(
+            graph, flipped, self.layer.backend, known.identity if known else ANONYMOUS
+        )
+        sources, targets = self.size[::-1] if flipped else self.size
+        if ends.identity.plan is None:  # a pair's sides may be crossed under target_to_source
+            targets = sources if targets is None and propagates else targets
+            ends.nodes = {
+                "source": None if flipped and sources != targets else sources,
+                "target": targets,
+            }
+        for end, count in (("source", sources), ("target", targets)) if ends.identity.plan else ():
+            if count is not None and not ends.fits(end, count):
+                raise ValueError(
+                    f"x and size give {count} nodes, but the graph has {ends.nodes[end]}; "
+                    "give it the right size="
                 )
-                if keywords[name] is inspect.Parameter.empty:
-                    raise TypeError(f"{type(layer).__name__}.{stage} needs the argument {name}")
+        return ends
+
+    def _start(self, kwargs: dict[str, Any], propagates: bool) -> None:
+        """Opens a session, unless the messages are to be built."""
+        ends, dim = self.ends(propagates), self.layer.node_dim
+        nodes = [value.nodes for value in kwargs.values() if isinstance(value, Ungathered)]
+        features = [
+            v
+            for v in kwargs.values()
+            if isinstance(v, Tensor) and v.dim() and v.is_floating_point()
+        ]
+        self.row_bytes = calling.row_bytes([*nodes, *features], dim)
+        small = context.log is None and calling.is_small(ends.edge_index, [*nodes, *features], dim)
+        self.session = None
+        if self.reason is None and ends.count and not small:
+            self.session = calling.open_session(ends)
+            self.session.features = features
+
+    def _keywords(
+        self, kwargs: dict[str, Any], session: Session | None, scores: bool = False
+    ) -> Any:
+        layer, found = self.layer, dict(kwargs)
+        for name, value in kwargs.items():
+            if name in _INDICES and session is not None:
+                session.indices.append((value, _INDICES[name]))
+            if not isinstance(value, Ungathered):
                 continue
-            end = "source" if name[-1] == "j" else "target"
-            if session is not None and _can_stay(nodes, session):
-                keywords[name] = session.lift(nodes, end, layer.node_dim)
+            nodes, end = value.nodes, "source" if name[-1] == "j" else "target"
+            if not torch.compiler.is_compiling() and count_writes(nodes) != value.writes:
+                raise RuntimeError(
+                    f"message changed {name[:-2]} in place, and {name} is still needed"
+                )
+            if session is None:
+                found[name] = pyg_internals.gather(layer, nodes, self.ends().index(end))
+                continue
+            narrower = scores or calling.row_bytes([nodes], layer.node_dim) < self.row_bytes
+            is_score = narrower and nodes.dim() <= 2 and nodes.shape[1:].numel() <= NARROW
+            found[name] = session.lift(nodes, end, layer.node_dim, is_score)
+        return found
+
+    def _call(self, stage: Any, args: Any, kwargs: dict[str, Any], scores: bool = False) -> Any:
+        session, keywords = self.session, self._keywords(kwargs, self.session, scores)
+        if session is None:
+            return stage(*args, **keywords)
+        with session:
+            return stage(*args, **keywords)
+
+    def _note(self, width: int, itemsize: int, reason: str | None = None) -> None:
+        """Tells `explain` how the messages were sent, or else warns, once, of a built matrix."""
+        layer, session, ends = self.layer, self.session, self.ends()
+        reason = self.reason or reason or (None if session is None else session.why_built(width))
+        compiling = torch.compiler.is_compiling()
+        if not compiling and context.log is not None:
+            way, row_bytes = "built" if reason else "kernel", 0
+            if session is not None and reason is None:
+                kept = any(why is None and built >= width for built, why in session.built)
+                reason = _KEPT if kept else _IN_TILES if session.tiled else None
+                way = "tiles" if reason else way
+                row_bytes = session.avoided // ends.count + (0 if kept else width * itemsize)
+            context.log.append(
+                Sent(layer, way, reason, ends.count, (*ends.nodes.values(),), row_bytes)
+            )
+        elif (
+            reason is not None and not layer.explain and (compiling or reason not in layer._warned)
+        ):
+            if not compiling:
+                layer._warned = (*layer._warned, reason)
+            calling.warn(f"{type(layer).__name__} builds its message matrix, because {reason}")
+
+    def edge_update(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._start(kwargs, False)
+        out = self._call(self.layer.edge_update, args, kwargs, scores=True)
+        if self.session is None:
+            self._note(0, 0)
+            return out
+        out = _each(self.session.real, out)
+        self.session.finish()
+        self._note(NARROW, 0)
+        return out
+
+    def _recorded(self, value: Any) -> Any:
+        session = self.session
+        step = None if session is None else session.step_of(value)
+        return value if session is None or step is None else Recorded(session, step)
+
+    def message(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._start(kwargs, True)
+        out = _each(self._recorded, self._call(self.layer.message, args, kwargs))
+        if self.session is not None:
+            self.session.finish()
+        if self.is_followed and self.sums is not None:
+            self.sums.carry(out, self.ends().count)
+        return out
+
+    def _value(self, messages: Any) -> Any:
+        return (
+            messages.session.value_of(messages.step) if isinstance(messages, Recorded) else messages
+        )
+
+    def _hold(self, value: Any) -> Callable[[], Any]:
+        recorded = self._recorded(value)
+        return lambda: self._value(recorded)
+
+    def _drop(self, messages: Any, part: int = 0, dim: int | None = None) -> Any:
+        """Each of several tensors that `message` returns has a mask of its own."""
+        if self.mask.seed is None:
+            return messages
+        if not isinstance(messages, Tensor) or messages.dtype not in REAL:
+            raise TypeError(
+                f"{type(self.layer).__name__}.message must return floating-point tensors to be "
+                f"masked, got {getattr(messages, 'dtype', type(messages).__name__)}"
+            )
+        mask, session = self.mask.at_step(self.mask.step + (part << 16)), self.session
+        dim = (self.layer.node_dim if dim is None else dim) % messages.dim()
+        step = None if session is None else session.step_of(messages)
+        if session is not None and (step is not None or messages.shape[dim] == session.edges):
+            step = step or session.leaf("edge", messages, dim)
+            return session.value_of(dropped(session, step, mask))
+        return self.ends().drop(messages.movedim(dim, 0), mask).movedim(0, dim)
+
+    def aggregate(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.is_followed and self.sums is not None:
+            self.sums.carry_sources(kwargs)
+            self._note(0, 0)
+            return self.layer.aggregate(*args, **kwargs)
+        own = _has_own_aggregate(self.layer) or len(args) != 1
+        out = self._own_aggregate(args, kwargs) if own else self._stock_aggregate(args[0], kwargs)
+        self.mask = self.mask.at_step(self.mask.step + 1)  # for a further chunk of columns
+        return out
+
+    def _stock_aggregate(self, messages: Any, kwargs: dict[str, Any]) -> Any:
+        layer, session, ends, module = self.layer, self.session, self.ends(), self.layer.aggr_module
+        reason, width, fits = aggregation.why_built(module), 0, False
+        if isinstance(messages, Recorded):
+            step = messages.step
+            fits = step.dtype in REAL and step.axis == layer.node_dim % (len(step.columns) + 1)
+            width, fits = step.width, fits and messages.session.can_compute(step)
+        elif isinstance(messages, Tensor) and messages.dtype in REAL and messages.dim():
+            fits = messages.shape[layer.node_dim] == ends.count
+        fits = fits and reason is None and kwargs["dim_size"] is not None
+        fits = fits and ends.fits("target", kwargs["dim_size"])
+        if fits and session is not None and not isinstance(messages, Recorded):
+            if session.why_built(0) is None and not any(
+                messages is own for own in session.features
+            ):
+                reason = "its message is computed from no floating-point node tensor"
+            messages = Recorded(
+                session, session.leaf("edge", messages, layer.node_dim % messages.dim())
+            )
+
+        if fits and isinstance(messages, Recorded):
+            out = send(Hop(layer, Call(ends.plan(), self.mask, layer.backend), None), messages)
+        elif fits and type(module) in aggregation.REDUCTIONS:
+            how = extremum(aggregation.REDUCTIONS[type(module)], self.mask)
+            rows = messages if messages.dim() == 2 and layer.node_dim in (0, -2) else None
+            if rows is None:
+                out = ends.reduce(messages.movedim(layer.node_dim, 0), self.mask, how)
+                out = out.movedim(0, layer.node_dim)
             else:
-                keywords[name] = layer._index_select(nodes, getattr(self.ends, end))
-        return keywords
+                out = ends.reduce(rows, self.mask, how)
+        else:
+            messages = self._drop(self._value(messages))
+            if session is not None:
+                reason = reason or "its messages do not lie along node_dim, or a tracer lost them"
+                messages = session.real(messages)
+            out = layer.aggregate(messages, **kwargs)
+        self._note(width, getattr(out, "itemsize", 0), reason)
+        return out
 
-    def rows(self, mask: Mask) -> Rows:
-        known = self.known
-        ids = () if known is None else (known.source_id, known.edge_id, known.weight)
-        return Rows(mask, self.ends.source, *ids)
+    def _own_aggregate(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        layer, session = self.layer, self.session
+        sums = self.sums = Sums(layer, self._drop, self._hold)
+        widths = [0]
+        _each(lambda m: widths.append(m.step.width if isinstance(m, Recorded) else 0), args)
 
+        def followed(**keywords: Any) -> Any:
+            if self.mask.seed is None:
+                return layer.aggregate(*values, **keywords)
+            sums.carry(values[0] if values else keywords.get("inputs"), self.ends().count)
+            sums.carry_sources(keywords)
+            with sums:
+                return layer.aggregate(*values, **keywords)
 
-def _can_stay(nodes: Tensor, session: Session) -> bool:
-    device = session.ends.edge_index.device
-    usual = nodes.dtype in REAL and nodes.layout == torch.strided and nodes.device == device
-    ordinary = isinstance(session, Traced) or type(nodes) in _ORDINARY
-    return usual and ordinary and 0 not in nodes.shape
+        values = _each(self._value, args)
+        if session is not None and layer._hands_back:  # so that the sums need not compute it again
+            values = _each(session.real, values)
+        out = self._call(followed, (), kwargs)
+        if self.mask.seed is not None:
+            sums.check(out, "aggregate")
+        if session is not None:
+            before, values = len(session.built), None
+            sums.forget_edges()
+            out = _each(session.real, out)
+            session.finish()
+            if len(session.built) > before and not torch.compiler.is_compiling():
+                layer._hands_back = True
+        self._note(max(widths), 4)
+        return out
 
+    def message_and_aggregate(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.is_followed and self.sums is not None:
+            self.sums.is_excused = True
+        keywords = self._keywords(kwargs, None)
+        return with_fused_products(self.layer, self.mask, args, keywords)
 
-def _run(arguments: Arguments, stage: str, session: Session) -> Any:
-    keywords = arguments.of(stage, session)
-    with session:
-        return getattr(arguments.layer, stage)(**keywords)
-
-
-def _finish(session: Eager, layer: Any, widest: int) -> str | None:
-    """Says why a value of over `widest` columns was gathered, if one was."""
-    session.finish()
-    layer._note_avoided(session.avoided)
-    width, reason = max(session.gathered, key=lambda found: found[0], default=(0, None))
-    return reason if width > widest else None
-
-
-def update_edges(arguments: Arguments) -> Any:
-    if is_traced():
-        return _run(arguments, "edge_update", Traced(arguments.ends))
-    session = Eager(arguments.ends)
-    out = _run(arguments, "edge_update", session)
-    width = out.numel() // max(session.edges, 1) if isinstance(out, Tensor) else 0
-    if (reason := _finish(session, arguments.layer, width)) is not None:
-        arguments.layer._note_unfused(reason)
-    return out
-
-
-def _why_not_reduced(arguments: Arguments, recipe: Recipe, reduce: str | None) -> str | None:
-    layer, ends = arguments.layer, arguments.ends
-    if reduce is None:
-        return layer._why_not_aggregated()
-    if ends.sources is None or ends.targets is None:
-        return "nothing says how many sources it has"
-    if recipe.axis != layer.node_dim % (len(recipe.columns) + 1):
-        return "its messages have their edges on another axis than node_dim"
-    if recipe.other is not None:
-        return "it multiplies two edges x columns tensors"
-    return None if can_reduce(recipe, reduce) else f"it takes the {reduce} of a sum of terms"
-
-
-def _reduce(arguments: Arguments, recipe: Recipe, mask: Mask, reduce: str) -> Tensor:
-    layer, known = arguments.layer, arguments.known
-    if known is not None and known.weight is not None:
-        weighted = weigh(recipe, known.weight[:, None])
-        assert weighted is not None
-        recipe = weighted
-    call = Call(arguments.ends.plan(), mask, layer.backend)
-    return reduce_recipe(recipe, call, reduce, reduce in ("max", "min") and not layer._drops())
+    def update(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        keywords = self._keywords(kwargs, None)
+        if self.sums is None or self.is_followed or self.mask.seed is None:
+            return self.layer.update(*args, **keywords)
+        with self.sums:  # it may divide one sum by another
+            return self.layer.update(*args, **keywords)
 
 
-def _aggregate_built(arguments: Arguments, messages: Any, mask: Mask, reduce: str | None) -> Any:
-    """One kernel masks and sums a message matrix, so that it needs no masked copy."""
-    layer = arguments.layer
-    if mask.seed is not None and isinstance(messages, Tensor) and messages.dtype in REAL:
-        recipe = recipe_of(messages, "edge", layer.node_dim)
-        fits = messages.shape[layer.node_dim] == arguments.ends.count
-        if fits and reduce is not None and _why_not_reduced(arguments, recipe, reduce) is None:
-            return _reduce(arguments, recipe, mask, reduce)
-    masked = mask_messages(layer, messages, arguments.rows(mask))
-    return layer.aggregate(masked, **arguments.of("aggregate"))
+class OneTile:
+    """Stands in for Stages on a small graph: PyG builds the messages, and one kernel ends them."""
+
+    def __init__(self, layer: Any, edge_index: Tensor, mask: Mask, how: str) -> None:
+        self.layer, self.edge_index, self.mask, self.how = layer, edge_index, mask, how
+
+    def aggregate(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        layer, (messages,), targets = self.layer, args, kwargs["dim_size"]
+        fits = type(messages) is Tensor and messages.dtype in REAL and targets is not None
+        if not (
+            fits
+            and (layer.node_dim == 0 or layer.node_dim == -messages.dim())
+            and len(messages) == self.edge_index.shape[1]
+        ):
+            stages = Stages(layer, self.edge_index, self.mask)
+            return stages.aggregate(args, kwargs)
+        ends = Ends(self.edge_index, layer.flow == "target_to_source", layer.backend)
+        ends.nodes["target"] = targets
+        return ends.reduce(messages, self.mask, extremum(self.how, self.mask))
 
 
-def _traced_message(arguments: Arguments, reduce: str | None) -> tuple[Any, str | None]:
-    session = Traced(arguments.ends)
-    messages = _run(arguments, "message", session)
-    recipe = session.recipe(messages)
-    if recipe is None:
-        return messages, "of an operation that dm.explain names"
-    reason = _why_not_reduced(arguments, recipe, reduce)
-    return recipe if reason is None else messages, reason
-
-
-def _eager_message(arguments: Arguments, reduce: str | None) -> tuple[Any, str | None]:
-    session = Eager(arguments.ends)
-    messages = _run(arguments, "message", session)
-    node = session.node(messages)
-    if node is None:
-        reason = _finish(session, arguments.layer, 0)
-        return messages, reason or "its message is computed from no floating-point node tensor"
-    del messages  # any lazy value that is left, the layer has kept, and may ask for its gradient
-    reason = _why_not_reduced(arguments, node.recipe, reduce)
-    if reason is None and not session.kept():
-        return node.recipe, _finish(session, arguments.layer, node.recipe.width - 1)
-    reason = reason or "it keeps a gathered value"
-    (messages,) = session.gather_family([node], reason)
-    session.finish()
-    return messages, reason
-
-
-def propagate(arguments: Arguments, mask: Mask) -> Any:
-    layer = arguments.layer
-    reduce = None if layer._why_not_aggregated() else REDUCTIONS[type(layer.aggr_module)]
-    # A recipe or a built matrix, and why an edges x columns tensor was built on the way.
-    messages, reason = (_traced_message if is_traced() else _eager_message)(arguments, reduce)
-    if isinstance(messages, Recipe):
-        assert reduce is not None
-        out = _reduce(arguments, messages, mask, reduce)
-    else:
-        out = _aggregate_built(arguments, messages, mask, reduce)
-    if reason is None:
-        layer._note_fused(arguments.ends.count, out, layer.node_dim)
-    else:
-        layer._note_unfused(reason)
-    return layer.update(out, **arguments.of("update"))
+def run_stages(
+    layer: Any, name: str, graph: Any, mask: Mask, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Runs the layer's stock "propagate" or "edge_updater"."""
+    known = known_edges(graph) if context.known else None
+    method = pyg_internals.stock_method(layer, name, known is not None and known.mask is not None)
+    is_plain = type(graph) is Tensor and graph.dtype == torch.int64 and graph.dim() == 2
+    if (
+        is_plain
+        and known is None
+        and context.log is None
+        and calling.is_small(graph, (*args, *kwargs.values()), layer.node_dim)
+    ):
+        if name == "edge_updater":
+            return method(layer, graph, *args, **kwargs)
+        if how := aggregation.REDUCTIONS.get(type(pyg_internals.plain_aggregation(layer))):
+            proxy = pyg_internals.AggregateProxy(layer, OneTile(layer, graph, mask, how))
+            return method(proxy, graph, *args, **kwargs)
+    return Stages(layer, graph, mask).run(method, name, args, kwargs)

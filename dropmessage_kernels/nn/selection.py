@@ -1,16 +1,17 @@
-"""Which layers `convert` takes, and at which rate."""
+"""Which layers `convert` takes, and with which settings."""
 
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from ..mask import Rate, Rates
-from .dropping import read_rate
+from ..mask import Rate
 
+T = TypeVar("T")
 LayerFilter = str | Iterable[str] | Callable[[str, torch.nn.Module], bool] | None
 LayerRates = Rate | Mapping[str, Rate] | Callable[[str, torch.nn.Module], Rate]
+LayerModes = str | Mapping[str, str] | Callable[[str, torch.nn.Module], str] | None
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -39,11 +40,16 @@ def choose_layers(layers: dict[str, Any], wanted: LayerFilter) -> dict[str, Any]
     return {name: layers[name] for name in layers if any(_matches(name, p) for p in patterns)}
 
 
-def choose_rates(layers: dict[str, Any], rates: LayerRates) -> dict[str, float | Rates]:
-    if callable(rates):
-        return {name: read_rate(rates(name, layer)) for name, layer in layers.items()}
-    if not isinstance(rates, Mapping):
-        return dict.fromkeys(layers, read_rate(rates))
-    _check_patterns(rates, layers, "message_dropout")
-    read = {pattern: read_rate(rate) for pattern, rate in rates.items()}
-    return {name: next((read[p] for p in read if _matches(name, p)), 0.0) for name in layers}
+def choose_values(
+    layers: dict[str, Any], given: Any, argument: str, read: Callable[[Any], T], default: T
+) -> dict[str, T]:
+    """From one value for all, a dict of patterns, or a function of a name and a layer."""
+    if callable(given):
+        return {name: read(given(name, layer)) for name, layer in layers.items()}
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(layers, read(given))
+    _check_patterns(given, layers, argument)
+    values = {pattern: read(value) for pattern, value in given.items()}
+    return {
+        name: next((values[p] for p in values if _matches(name, p)), default) for name in layers
+    }

@@ -9,11 +9,11 @@ from torch import Tensor
 from ..backends import check_backend, select
 from ..backends.interface import Call, Messages, Softmax, real_dtype
 from ..backends.native import Cpu
-from ..eager import is_transformed
 from ..graph.cache import diagonal_plan
 from ..graph.inputs import FLOAT_DTYPES, Size, check_shape, check_tensor
 from ..library import empty
 from ..mask import KEEP_ALL, Rate, Seed
+from ..torch_internals import is_transformed
 from .arguments import check_features, read_graph, read_mask
 from .dispatch import run
 from .extremum import gather_extremum

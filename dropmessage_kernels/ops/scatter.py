@@ -153,7 +153,7 @@ def drop_scatter(
                 f"index holds the index {dim_size - 1}, but a graph has at most {LIMIT:,} nodes"
             )
     targets = read_count(dim_size, "dim_size")
-    plan = plan_for(RawEdges(index[None], None, edge_id, source), rows.shape[0], targets)
+    plan = plan_for(RawEdges(index[None], None, edge_id, source), rows.shape[0], targets, backend)
     mask = _read_row_mask(rows, source, p, training, mode, seed, step)
     out = reduce_messages(Call(plan, mask, backend), rows, None, reduce)
     return out.view(targets, *messages.shape[1:])

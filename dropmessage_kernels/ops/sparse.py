@@ -17,6 +17,7 @@ from ..backends.native import Cpu
 from ..graph.inputs import check_ptr, check_shape
 from ..graph.planner import expand_rows
 from ..library import empty
+from ..torch_internals import coo_indices, never_compiled, sparse_values
 from .arguments import check_sparse_features
 from .dispatch import run
 from .primitive import Gradients, Primitive, add_up, primitive
@@ -101,14 +102,10 @@ class SparseMessages(Primitive):
 def _rows_and_columns(x: Tensor) -> tuple[Tensor, Tensor]:
     """Of a COO or CSC matrix's values."""
     if x.layout == torch.sparse_coo:
-        return x._indices()[0], x._indices()[1]
+        return coo_indices(x)[0], coo_indices(x)[1]
     ptr, row = x.ccol_indices(), x.row_indices()
     _check_compressed(ptr, x.shape[1], len(row))
     return row, expand_rows(ptr, len(row))
-
-
-def _values(x: Tensor) -> Tensor:
-    return x._values() if x.layout == torch.sparse_coo and not x.is_coalesced() else x.values()
 
 
 def read_nonzeros(x: Tensor) -> Nonzeros:
@@ -116,7 +113,7 @@ def read_nonzeros(x: Tensor) -> Nonzeros:
     if x.requires_grad and not (x.layout == torch.sparse_coo and x.is_coalesced()):
         read_nonzeros(x.detach())
         x = x.to_sparse_coo().coalesce()  # any other's values() lose their second derivative
-    value = _values(x)
+    value = sparse_values(x)
     if x.layout == torch.sparse_csr:
         ptr, column = x.crow_indices().long(), x.col_indices()
         _check_compressed(ptr, x.shape[0], len(column))
@@ -131,7 +128,7 @@ def read_nonzeros(x: Tensor) -> Nonzeros:
     return Nonzeros(ptr.detach(), column.detach().int(), value.to(real_dtype(x.dtype)), x.shape[1])
 
 
-@torch._disable_dynamo
+@never_compiled
 def reduce_sparse(call: Call, x: Tensor, weight: Tensor | None, reduce: str) -> Tensor:
     """`reduce_messages` of a sparse x."""
     check_sparse_features(x)

@@ -17,19 +17,20 @@ from ..graph.cache import find_edges, remember_address
 from ..graph.edges import Edges, RawEdges
 from ..graph.form import PLAIN, Form, prepared_place
 from ..graph.plan import Plan
-from ..graph.sorted_edges import SortedEdges
+from ..graph.prepared import PreparedEdges
 from ..mask import Mask
+from ..torch_internals import never_compiled
 from .primitive import PRIMITIVES
 
 NAMESPACE = "dropmessage"
 
 _MASK = "Tensor? seed, int threshold, Tensor? thresholds, SymInt step, str mode, str backend"
-_RAW = (
+RAW = (
     "Tensor edge_index, Tensor? constant, Tensor? edge_id, Tensor? source_id, SymInt sources, "
     f"SymInt targets, bool flipped, bool weighted, int loops, float fill, bool gcn, {_MASK}"
 )
 _SORTED = f"Tensor[] arrays, {_MASK}"
-_MASK_LENGTH, RAW_LENGTH = _MASK.count(",") + 1, _RAW.count(",") + 1
+_MASK_LENGTH, RAW_LENGTH = _MASK.count(",") + 1, RAW.count(",") + 1
 
 _library = torch.library.Library(NAMESPACE, "DEF")
 
@@ -66,13 +67,13 @@ def unflatten(flat: Sequence[Any], resolve: bool = False) -> tuple[Any, ...]:
 
 def _unflatten_sorted(flat: Sequence[Any], resolve: bool = False) -> tuple[Any, ...]:
     own, (arrays, *mask, backend) = flat[: -_MASK_LENGTH - 1], flat[-_MASK_LENGTH - 1 :]
-    edges = SortedEdges(arrays)
+    edges = PreparedEdges(arrays)
     return (*own, Call(Plan(edges, PLAIN, *edges.sizes()), Mask(*mask), backend))
 
 
 def _sorted_arrays(plan: Plan, inputs: Sequence[Any]) -> list[Tensor] | None:
     edges = plan.edges
-    if isinstance(edges, SortedEdges):
+    if isinstance(edges, PreparedEdges):
         return edges.arrays
     place = prepared_place(plan.form)
     if isinstance(edges, RawEdges) or place is None or place >= len(edges.prepared):
@@ -85,7 +86,7 @@ def _sorted_arrays(plan: Plan, inputs: Sequence[Any]) -> list[Tensor] | None:
 
 def run_traced(name: str, inputs: Sequence[Any]) -> Any:
     op, own, call = getattr(torch.ops.dropmessage, name), inputs[:-1], inputs[-1]
-    compiled = torch.compiler.is_compiling() or isinstance(call.plan.edges, SortedEdges)
+    compiled = torch.compiler.is_compiling() or isinstance(call.plan.edges, PreparedEdges)
     arrays = _sorted_arrays(call.plan, own) if compiled else None
     if arrays is None:
         if call.plan.edges.edge_index.shape[0] == 0:
@@ -95,13 +96,21 @@ def run_traced(name: str, inputs: Sequence[Any]) -> Any:
 
 
 def define(
-    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], capturable: bool = False
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    capturable: bool = False,
+    derivative: tuple[Callable[..., Any], Callable[..., Any]] | None = None,
 ) -> Any:
-    """Registers an op and returns it."""
+    """Registers an op and returns it. `derivative` is its `setup_context` and its `backward`."""
     name, unsafe = schema.partition("(")[0], () if capturable else (torch.Tag.cudagraph_unsafe,)
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *unsafe))
-    _library.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
+    _library.impl(name, never_compiled(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+    if derivative is not None:
+        save, backward = derivative
+        qualified = f"{NAMESPACE}::{name}"
+        torch.library.register_autograd(qualified, backward, setup_context=save, lib=_library)
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.dropmessage, packet), overload or "default")
 
@@ -123,22 +132,17 @@ def _define_overload(
             return (*own, [None] * len(ctx.call.plan.edges.arrays), *[None] * _MASK_LENGTH)
         return (*own, *[None] * RAW_LENGTH)
 
-    op = define(
-        schema,
-        kernel,
-        lambda *flat: fake(*inputs_of(flat)),
-        capturable=not schema.startswith(f"{name}("),
-    )
-    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
+    capturable, derivative = not schema.startswith(f"{name}("), (setup_context, backward)
+    define(schema, kernel, lambda *flat: fake(*inputs_of(flat)), capturable, derivative)
 
 
 def _primitive(name: str, own: str, returns: str) -> Callable[[Callable[..., Any]], None]:
     """Registers the overloads of a primitive, with the decorated function as their fake."""
 
     def register(fake: Callable[..., Any]) -> None:
-        _define_overload(name, f"{name}({own}, {_RAW}) -> {returns}", fake, unflatten)
+        _define_overload(name, f"{name}({own}, {RAW}) -> {returns}", fake, unflatten)
         if name in ("gather_reduce", "edge_dot"):
-            _define_overload(name, f"{name}_diagonal({own}, {_RAW}) -> {returns}", fake, unflatten)
+            _define_overload(name, f"{name}_diagonal({own}, {RAW}) -> {returns}", fake, unflatten)
         _define_overload(
             name, f"{name}.sorted({own}, {_SORTED}) -> {returns}", fake, _unflatten_sorted
         )

@@ -15,6 +15,8 @@ from ..backends.native import Cpu
 from ..distributed import Shard
 from ..graph import Graph
 from ..mask import Rate
+from ..nn.gcn import normalised_hop, teleport
+from ..nn.hop import send
 from ..ops import drop_message, drop_rows, drop_scatter
 from ..ops.attention import attention_weights
 from . import sparse
@@ -51,11 +53,11 @@ class _GCN(nn.GCNConv):
         if isinstance(x, Tensor) or (masks and rows is None):
             return super().forward(_dense(x), graph, weight, seed)
         if masks and rows is not None:
-            hop, _ = self._normalised_hop(x.dense, graph, weight, seed)
+            hop, _ = normalised_hop(self, x.dense, graph, weight, seed)
             sums = sparse.send(hop.call, rows, hop.weight)
             return sparse.times(sums, self.lin.weight, self.backend) + self.bias
         x = _project(x, self.lin.weight, self.backend)
-        return self._hop(x, graph, weight, seed) + self.bias
+        return send(normalised_hop(self, x, graph, weight, seed)[0], x) + self.bias
 
 
 class _InputGAT(nn.InputGATConv):
@@ -90,7 +92,7 @@ class _Propagated(torch.nn.Module):
             return self.lin(hops(_dense(x), graph))
 
         # Each hop fills in more of the matrix.
-        hop, _ = hops._normalised_hop(_dense(x), graph, None, None)
+        hop, _ = normalised_hop(hops, _dense(x), graph, None, None)
         sums, done = start, 0
         while done < hops.K and sparse.density(sums) <= sparse.MAX_SENT_DENSITY:
             call = hop.at_step(done).call
@@ -100,7 +102,7 @@ class _Propagated(torch.nn.Module):
             return sparse.times(sums, self.lin.weight, hops.backend) + self.lin.bias
         dense = sparse.to_dense(sums).to(_dense(x).dtype)
         for step in range(done, hops.K):
-            dense = hops._teleport(hop.at_step(step), dense, _dense(x))
+            dense = teleport(hop.at_step(step), dense, _dense(x), hops.alpha)
         return self.lin(dense)
 
 
@@ -114,11 +116,11 @@ class _BondConv(MessagePassing):
 
     def forward(self, x: Tensor, graph: Graph, weight: Tensor, kinds: Tensor) -> Tensor:
         x = x if self.maps_last else self.lin(x)
-        out = self.propagate(graph, x=x, weight=weight, bond=self.bond(kinds).to(x.dtype))
+        out = self.propagate(graph, x=x, weight=weight, kinds=kinds)
         return self.lin(out) if self.maps_last else out
 
-    def message(self, x_j: Tensor, weight: Tensor, bond: Tensor) -> Tensor:
-        return weight * (x_j + bond).relu()
+    def message(self, x_j: Tensor, weight: Tensor, kinds: Tensor) -> Tensor:
+        return weight * (x_j + self.bond(kinds).to(x_j.dtype)).relu()
 
 
 def _linear(inputs: int, outputs: int) -> Linear:
@@ -173,7 +175,7 @@ class Network(torch.nn.Module):
     @property
     def embedding(self) -> torch.nn.Module | None:
         """With one, the input is each node's row number in it."""
-        return self._modules.get("embedded")
+        return getattr(self, "embedded", None)
 
     def activate(self, number: int, x: Tensor) -> Tensor:
         return getattr(F, self.activation)(self.norms[number](x))

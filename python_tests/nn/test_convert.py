@@ -89,6 +89,7 @@ def drawn_seed():
 @pytest.mark.parametrize("mode", ["message", "node"])
 @pytest.mark.parametrize("per_node", [False, True])
 @pytest.mark.parametrize("form", ["edge_index", "adj_t", "compiled"])
+@pytest.mark.usefixtures("any_tiles")
 def test_any_other_layer_is_masked(mode, per_node, form):
     p = torch.rand(NODES) / 2 if per_node else 0.5
     layer = dm.convert(Difference(), p, drop_mode=mode)
@@ -101,9 +102,7 @@ def test_any_other_layer_is_masked(mode, per_node, form):
         layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
     factors = oracle.factors(source, WIDTH, p, drawn_seed(), mode=mode)
     expected = oracle.reduce_rows((x[source] - x[target]).tanh() * factors, target, NODES, "sum")
-    reason = "dm.explain" if form == "compiled" else "calls tanh"
-    with pytest.warns(RuntimeWarning, match=f"Difference builds its message matrix.*{reason}"):
-        torch.testing.assert_close(layer(x, graph), expected)
+    torch.testing.assert_close(layer(x, graph), expected)
 
 
 def test_a_sparse_matrix_takes_pygs_product_in_training_too():
@@ -120,7 +119,7 @@ def test_a_sparse_matrix_takes_pygs_product_in_training_too():
 def test_pygs_other_layers_drop_copy_and_pickle(name):
     theirs, x, edge_index = getattr(pyg, name)(WIDTH, 4).double(), leaf(NODES, WIDTH), edges()
     ours = pickle.loads(pickle.dumps(copy.deepcopy(dm.convert(copy.deepcopy(theirs), 0.5))))
-    assert repr(ours) == repr(theirs)
+    assert repr(ours) == f"{repr(theirs)[:-1]}, message_dropout=0.5)"
     assert not torch.allclose(ours(x, edge_index), theirs(x, edge_index))
     ours.explain = True
     ours.explain = None
@@ -139,7 +138,7 @@ def test_chunks_of_columns_get_different_masks():
     [
         (torch.nn.Linear(2, 2), "no MessagePassing layer"),
         (torch.nn.ModuleList([pyg.DenseGCNConv(2, 2)]), r"0 \(DenseGCNConv\) drops nothing"),
-        (pyg.SAGEConv(2, 2, aggr="lstm"), "not fused: the kernels do not have aggr=lstm"),
+        (pyg.SAGEConv(2, 2, aggr="lstm"), "not fused: it aggregates with LSTMAggregation"),
     ],
 )
 def test_nothing_is_skipped_in_silence(model, message):
@@ -197,12 +196,13 @@ def test_explain():
     x, edge_index = leaf(NODES, WIDTH), edges()
     state, saved = torch.get_rng_state(), copy.deepcopy(model.state_dict())
     report = dm.explain(model, x, edge_index)
-    assert [row[1:] for row in report] == [
-        ("SGConv", True, None, (EDGES - 5 + NODES) * WIDTH * 8),
-        ("GATv2Conv", True, None, 2 * EDGES * 4 * 8),
-        ("Difference", False, "it calls tanh on gathered values", 0),
-        ("LGConv", False, "it is not converted", 0),
+    assert [row[1:6] for row in report] == [
+        ("SGConv", True, None, (EDGES - 5 + NODES) * WIDTH * 8, "kernel"),
+        ("GATv2Conv", True, None, 2 * EDGES * 4 * 8, "kernel"),
+        ("Difference", True, "no kernel computes its message", EDGES * 4 * 8, "tiles"),
+        ("LGConv", False, "it is not converted", 0, None),
     ]
+    assert report[2].bytes_kept == NODES * 4 * 8 + 8  # a copy of its input, and the seed
     assert len(str(report).splitlines()) == 5
     assert torch.get_rng_state().equal(state)
     assert cached._cached_x is None

@@ -148,6 +148,7 @@ def mask_pyg(layer, edge_index, p, seed, mode):
 
 @pytest.mark.parametrize(("name", "options"), LAYERS)
 @pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.usefixtures("any_tiles")
 def test_equals_pyg_with_the_same_mask(name, options, hooked):
     number = OPTIONS[name].index(options)
     p, mode = torch.rand(NODES) * 0.9 if number % 3 == 1 else 0.4, MODES[number % 5 % 4]
@@ -303,7 +304,7 @@ def test_gnn_explainer_gives_pygs_explanation(name):
         explainer = Explainer(model, GNNExplainer(5), "model", task, edge_mask_type="object")
         masks.append(explainer(x, edge_index, index=1).edge_mask)
     torch.testing.assert_close(*masks)
-    assert ours.convs[0].why_unfused() is None
+    assert dm.explain(ours, x, edge_index)[0].way == "kernel"
 
 
 def test_appnp_saves_nothing_for_backward():

@@ -90,6 +90,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.usefixtures("any_tiles")
 def test_outputs_and_gradients(name, kind):
     for mode in MODES:
         stock, ours, x, edges = case(name, mode)
@@ -98,17 +99,13 @@ def test_outputs_and_gradients(name, kind):
             pytest.skip("stock PyG holds x to the inferred size")
         # With int32 indices, torch's scatter has a wrong gradient.
         expected = step(stock, x, edges if kind == "int32" else graph)
-        if kind in ("CSR", "COO") and name in ("SAGE max", "own min"):
-            assert_same(step(ours, x, graph)[0], expected[0])  # torch's product breaks ties its way
-        else:
-            assert_same(
-                step(ours, x, dm.Graph(graph, NODES) if kind == "Graph" else graph), expected
-            )
+        assert_same(step(ours, x, dm.Graph(graph, NODES) if kind == "Graph" else graph), expected)
 
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.usefixtures("any_tiles")
 def test_dtypes_under_autocast(name, mode, dtype):
     stock, ours, x, edges = case(name, mode)
     with torch.autocast("cpu", torch.bfloat16):

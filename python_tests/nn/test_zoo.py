@@ -5,7 +5,6 @@ import warnings
 
 import pytest
 import torch
-import torch_geometric
 import torch_geometric.nn as pyg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -15,8 +14,11 @@ import dropmessage_kernels as dm
 
 from . import zoo
 
-pytestmark = pytest.mark.filterwarnings("ignore:dm.convert", "ignore:.*builds its message matrix")
-ALMOST_NONE = 1e-7  # takes the dropping path, and rounds to a threshold of 0
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:dm.convert", "ignore:.*builds its message matrix"),
+    pytest.mark.usefixtures("tiny_tiles"),
+]
+ALMOST_NONE = 1e-7  # rounds to a threshold of 0
 
 
 def run(layer, inputs, function=None):
@@ -48,13 +50,14 @@ def test_every_layer_of_pyg(name):
 
     expected, dropped = run(stock, inputs), run(materialised, inputs)
     assert not torch.allclose(dropped[0][0], expected[0][0])
-    for rate, wanted in ((0.3, dropped), (ALMOST_NONE, expected)):
-        ours.message_dropout = rate
-        assert_close(run(ours, inputs), wanted)
-        assert_close(run(ours, inputs, compiled), wanted)
+    assert_close(run(ours, inputs), dropped)
+    assert_close(run(ours, inputs, compiled), dropped)
+    ours.message_dropout = 0.0
+    assert_close(run(ours, inputs), expected)
+    with dm.set_tile_bytes(None):  # as one tile
+        assert_close(run(ours, inputs), expected)
 
 
-@pytest.mark.skipif(not torch_geometric.__version__.startswith("2.8."), reason="the page is 2.8's")
 def test_the_docs_say_what_is_fused():
     assert zoo.table() in zoo.PAGE.read_text("utf-8")
 
@@ -110,7 +113,8 @@ class Allocations(TorchDispatchMode):
 MUST_FUSE = [
     "LGConv", "SGConv", "SSGConv", "TAGConv", "ChebConv", "ARMAConv", "MixHopConv",
     "GatedGraphConv", "LEConv", "ClusterGCNConv", "RGCNConv", "GATv2Conv", "TransformerConv",
-    "AGNNConv", "GINEConv", "Tutorial", "Bonds", "GCNConv", "GATConv", "SAGEConv",
+    "AGNNConv", "GINEConv", "Tutorial", "Bonds", "GCNConv", "GATConv", "SAGEConv", "EdgeConv",
+    "CGConv", "ResGatedGraphConv", "PNAConv", "GENConv", "EGConv", "PointTransformerConv",
 ]  # fmt: skip
 NODES, EDGES, WIDTH = 10, 3000, 32
 
@@ -129,6 +133,13 @@ def large_allocations(*arguments):
     return [e.name for e in profile.function_events if e.self_cpu_memory_usage >= EDGES * WIDTH]
 
 
+@pytest.fixture
+def small_tiles(tiny_tiles):
+    with dm.set_tile_bytes(EDGES * WIDTH // 4):
+        yield
+
+
+@pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("name", MUST_FUSE)
 def test_no_message_matrix_is_allocated(name):
     layer, inputs = dense_case(name)
@@ -140,7 +151,10 @@ def test_no_message_matrix_is_allocated(name):
     assert len(large_allocations(layer, inputs)) == len(large)  # a mode cannot see into our ops
 
 
-@pytest.mark.parametrize("name", ["LEConv", "GATv2Conv", "TransformerConv", "Bonds"])
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize(
+    "name", ["EdgeConv", "PNAConv", "GENConv", "LEConv", "GATv2Conv", "TransformerConv", "Bonds"]
+)
 def test_the_compiler_removes_the_gathers(name):
     layer, inputs = dense_case(name)
     if name == "GATv2Conv":

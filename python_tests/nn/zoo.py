@@ -120,10 +120,10 @@ def table():
             warnings.simplefilter("ignore")
             layer = dm.convert(make_layer(name), 0.3, verbose=False)
             row = dm.explain(layer, **make_inputs(name))[0]
-        by_outcome["**fused**" if row.fused else row.reason].append(name)
+        by_outcome[f"**{row.way}**" if row.fused else f"built: {row.reason}"].append(name)
     outcomes = sorted(by_outcome, key=lambda outcome: (outcome.startswith("not tried"), outcome))
     rows = [(o, ", ".join(f"`{name}`" for name in by_outcome[o])) for o in outcomes]
-    return markdown(["fused, or why not", "layers"], rows)
+    return markdown(["way", "layers"], rows)
 
 
 if __name__ == "__main__":

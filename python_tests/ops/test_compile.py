@@ -49,7 +49,7 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def every_primitive(graph, x, weight, score, rates):
+def every_primitive(graph, x, weight, score, rates, tiles):
     call = Call(
         read_graph(graph, None, x, "auto")[0],
         read_mask(0.5, True, "node", 1, 0, 5, x.device),
@@ -62,8 +62,11 @@ def every_primitive(graph, x, weight, score, rates):
         if x.is_cpu
         else []
     )
+    with dm.set_tile_bytes(64):
+        in_tiles = [dm.map_messages(torch.mul, graph, source=x, target=x, seed=1)] if tiles else []
     return [
         *on_cpu,
+        *in_tiles,
         dm.drop_message(x, graph, weight, rates, reduce="mean", seed=1),
         dm.drop_message(x, graph, weight, reduce="max", seed=1),
         dm.drop_attention(x, graph, score, score, seed=1),
@@ -78,12 +81,12 @@ def test_opcheck(device, monkeypatch, overload):
     shapes = [(5, 2, 3), (12, 2), (5, 2)]
     inputs = [torch.randn(s, device=device, requires_grad=True) for s in shapes]
     rates, graph = torch.rand(5, device=device), edge_index
-    expected = every_primitive(graph, *inputs, rates)
+    expected = every_primitive(graph, *inputs, rates, overload != "sorted")
     with monkeypatch.context() as patch, Recorder() as recorder:
         if overload == "sorted":
             graph = dm.Graph(edge_index, 5).prepare()
             patch.setattr(torch.compiler, "is_compiling", lambda: True)
-        outs = every_primitive(graph, *inputs, rates)
+        outs = every_primitive(graph, *inputs, rates, overload != "sorted")
         gradients = torch.autograd.grad(outs, inputs, outs)
         dm.drop_rows(inputs[1], rates, source=edge_index[0])
     torch.testing.assert_close(outs, expected)

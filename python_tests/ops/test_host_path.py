@@ -14,8 +14,10 @@ import torch_geometric.nn as pyg
 import dropmessage_kernels as dm
 from dropmessage_kernels import abi, seeds
 from dropmessage_kernels.backends.interface import Call
-from dropmessage_kernels.graph import csr, keeping, planner
+from dropmessage_kernels.graph import csr, planner, streams
 from dropmessage_kernels.mask import KEEP_ALL, Mask
+from dropmessage_kernels.nn.gcn import normalised_hop
+from dropmessage_kernels.nn.hop import send
 from dropmessage_kernels.ops.linear import gather_reduce
 from dropmessage_kernels.ops.primitive import PRIMITIVES
 
@@ -100,7 +102,7 @@ def hop(weight=None):
     """A GCN layer without its dense parts: forward and backward, on a graph that is passed in."""
     layer = dm.nn.APPNP(1, 0.0, message_dropout=0.3, backend="emulated-cuda")
     x = torch.ones(40, 8, requires_grad=True)
-    return lambda graph: layer._send(layer._normalised_hop(x, graph, weight, None)[0], x).backward(
+    return lambda graph: send(normalised_hop(layer, x, graph, weight, None)[0], x).backward(
         x.detach()
     )
 
@@ -132,10 +134,10 @@ def test_other_streams_wait_for_an_event_and_the_host_does_not(monkeypatch):
         record_event=lambda: f"event of {now.stream}",
         wait_event=lambda event: log.append((now.stream, event)),
     )
-    monkeypatch.setattr(keeping, "current_stream", lambda _: now.stream)
+    monkeypatch.setattr(streams, "current_stream", lambda _: now.stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    fence, kept = keeping.Fence(torch.device("cuda", 0)), {}
+    fence, kept = streams.Fence(torch.device("cuda", 0)), {}
     for now.stream, key in [(1, "a"), (1, "b"), (2, "a"), (2, "a"), (2, "c"), (1, "c")]:
         fence.keep(kept, key, object)
         fence.wait()

@@ -12,8 +12,8 @@ from torch import Tensor
 from .csr import Csr, Direction, Ids
 from .edges import DirectionKey, Edges
 from .form import Form
-from .keeping import Passing
 from .planner import weigh_slots
+from .streams import NoFence
 from .work import HUB_EDGES, WorkList
 
 
@@ -52,7 +52,7 @@ def _present(tensor: Tensor) -> Tensor | None:
     return tensor if tensor.shape[0] else None
 
 
-class SortedEdges:
+class PreparedEdges:
     """Stands in for Edges, given the result of `list_arrays`."""
 
     def __init__(self, arrays: list[Tensor]) -> None:
@@ -77,7 +77,7 @@ class SortedEdges:
             len(other.ptr) - 1,
             len(own.index),
         )
-        csr = Csr(*own[:3], ids, nodes, slots, gaps is not None, Passing(own.ptr.device))
+        csr = Csr(*own[:3], ids, nodes, slots, gaps is not None, NoFence(own.ptr.device))
         if own.segments.dim() == 2:
             pieces = len(own.segments) - csr.rows
             csr.work_lists[HUB_EDGES] = WorkList(own.segments, own.hubs, pieces and pieces + 1)

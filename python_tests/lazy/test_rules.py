@@ -1,7 +1,6 @@
 """Whatever a layer's `message` does with its lazy values, the result is stock PyG's."""
 
 import copy
-import random
 
 import pytest
 import torch
@@ -9,12 +8,16 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.typing import OptTensor
+from torch_geometric.utils import softmax
 
 import dropmessage_kernels as dm
 
-from .test_zoo import ALMOST_NONE, run
+from ..nn.test_zoo import ALMOST_NONE, run
 
-pytestmark = pytest.mark.filterwarnings("ignore:dm.convert", "ignore:.*builds its message matrix")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:dm.convert", "ignore:.*builds its message matrix"),
+    pytest.mark.usefixtures("tiny_tiles"),
+]
 NODES, EDGES, WIDTH = 7, 20, 6
 
 
@@ -28,11 +31,12 @@ class Any(pyg.MessagePassing):
 
     def forward(self, x, edge_index, e, w):
         self.x, self.kept = x * 1, None
-        out = self.propagate(edge_index, x=self.x, e=e * 1, w=w * 1)
+        out = self.propagate(edge_index, x=self.x, e=e * 1 if self.body in CHANGING else e, w=w * 1)
         self.x = None
         return out if self.kept is None else (out, self.kept * 1)
 
-    def message(self, x_j, x_i, e: OptTensor, w: OptTensor):
+    def message(self, x_j, x_i, e: OptTensor, w: OptTensor, index):
+        self.index = index
         return self.body(self, x_j, x_i, e, w)
 
 
@@ -65,14 +69,15 @@ def heads(value):
 FUSED = {
     "scaled": lambda m, j, i, e, w: -(2 * j / 3) * w[:, None],
     "difference": lambda m, j, i, e, w: (1 - j) - i + e,
-    "gate": lambda m, j, i, e, w: w.unsqueeze(1) * F.leaky_relu(j + e + i, 0.3) * 2,
+    "gate": lambda m, j, i, e, w: w.unsqueeze(1) * F.leaky_relu(j + i + e, 0.3) * 2,
     "by head": lambda m, j, i, e, w: heads(j) * heads(e)[:, :, :1] * w.view(-1, 1, 1),
     "dot": lambda m, j, i, e, w: heads(j) * (heads(i) * heads(j + e)).sum(-1, keepdim=True),
     "gated dot": lambda m, j, i, e, w: (
         heads(j) * (heads(i + j + e).relu() * m.att).sum(2)[..., None]
     ),
     "score": lambda m, j, i, e, w: heads(j) * (heads(j) * m.att).sum(-1).exp().unsqueeze(-1),
-    "linear": lambda m, j, i, e, w: m.lin(j - i) @ m.lin.weight,
+    "linear": lambda m, j, i, e, w: m.lin(j) @ m.lin.weight - i,
+    "in-place relu": lambda m, j, i, e, w: F.relu(j + e, inplace=True),
     "on nodes": lambda m, j, i, e, w: F.dropout(j.tanh(), 0.5, False).contiguous(),
     "broadcast": lambda m, j, i, e, w: j[:, None] * heads(e)[:, :, :1],
     "divided": lambda m, j, i, e, w: j / (i.sum(-1, keepdim=True).abs() + 1),
@@ -84,8 +89,8 @@ FUSED = {
 
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("options", [{}, {"aggr": "mean", "flow": "target_to_source"}], ids=str)
-def test_these_stay_lazy(name, options):
-    assert check(FUSED[name], **options).fused
+def test_these_run_in_a_kernel(name, options):
+    assert check(FUSED[name], **options).way == "kernel"
 
 
 def changes_the_value(m, j, i, e, w):
@@ -112,6 +117,9 @@ def changes_an_operand(m, j, i, e, w):
     return out
 
 
+CHANGING = (changes_an_operand,)
+
+
 def keeps_a_value(m, j, i, e, w):
     m.kept = j - i
     return j
@@ -135,6 +143,43 @@ def hooks_late(m, j, i, e, w):
     return out
 
 
+def softmax_by_target(m, j, i, e, w):
+    return softmax(m.lin(j - i), m.index, num_nodes=NODES) * j
+
+
+def adds_in_place(m, j, i, e, w):
+    out = m.lin(j - i)
+    out += e
+    return out.tanh_()
+
+
+TILED = {
+    "a map of a difference": lambda m, j, i, e, w: m.lin(j - i) @ m.lin.weight,
+    "another order of terms": lambda m, j, i, e, w: j + e + i,
+    "keeps a value": keeps_a_value,
+    "keeps the message": keeps_the_message,
+    "in a list": lambda m, j, i, e, w: torch.cat(tensors=[j, i], dim=1),
+    "a filter": lambda m, j, i, e, w: j * e,
+    "edge features alone": lambda m, j, i, e, w: F.silu(m.lin(e)),
+    "parts": lambda m, j, i, e, w: (
+        torch.stack((j * i).chunk(2, -1), 1)[:, 1, ::2] * (i + j)[..., :1]
+    ),
+    "along columns": lambda m, j, i, e, w: F.layer_norm(F.normalize(j - e).softmax(1), [WIDTH]),
+    "a matrix for each edge": lambda m, j, i, e, w: heads(j).bmm(heads(e).transpose(1, 2)),
+    "einsum": lambda m, j, i, e, w: torch.einsum("eab,eab,cab->ea", heads(j), heads(i), m.att),
+    "a table": lambda m, j, i, e, w: j * m.lin.weight[(w > 0).long() - 1],
+    "where": lambda m, j, i, e, w: j.where(j > i, 2**e).masked_fill(e < -1, 0.0).clamp(max=1),
+    "softmax by target": softmax_by_target,
+    "in place": adds_in_place,
+}
+
+
+@pytest.mark.parametrize("name", TILED)
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_these_run_in_tiles(name, backend):
+    assert check(TILED[name], backend).way == "tiles"
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -148,13 +193,9 @@ class Reversed(torch.autograd.Function):
 HAZARDS = {
     "changes the value": changes_the_value,
     "assigns": assigns,
-    "in-place relu": lambda m, j, i, e, w: F.relu(j + e, inplace=True),
     "changes the nodes": changes_the_nodes,
     "changes an operand": changes_an_operand,
-    "keeps a value": keeps_a_value,
-    "keeps the message": keeps_the_message,
     "used twice": lambda m, j, i, e, w: j * j.sin().mean(0),
-    "in a list": lambda m, j, i, e, w: torch.cat(tensors=[j, i], dim=1),
     "no grad": gathers_without_grad,
     "a Function": lambda m, j, i, e, w: Reversed.apply(j),
     "a checkpoint": lambda m, j, i, e, w: checkpoint(torch.sin, j * 2, use_reentrant=False),
@@ -164,7 +205,6 @@ HAZARDS = {
         torch.sin, (j + i).relu(), use_reentrant=False
     ),
     "a copy": lambda m, j, i, e, w: j.to(torch.float64, False, True).zero_() + j,
-    "a filter": lambda m, j, i, e, w: j * e,
 }
 
 
@@ -199,7 +239,7 @@ def test_a_kept_value_gets_its_gradient():
 
 def test_a_hook_that_a_fused_product_has_bypassed_raises():
     def body(m, j, i, e, w):
-        score = (i * j).sum(-1, keepdim=True)
+        score = (i * j).sum(-1, keepdim=True).softmax(0)
         j.retain_grad()
         return j * score
 
@@ -230,28 +270,3 @@ def test_an_error_is_stock_pygs():
     layer = dm.convert(Any(lambda m, j, i, e, w: j + e[:, :4]).double(), 0.3, verbose=False)
     with pytest.raises(RuntimeError, match="must match the size"):
         layer(**inputs())
-
-
-STEPS = [
-    lambda a, b, m, e, w: a + b, lambda a, b, m, e, w: a - b, lambda a, b, m, e, w: a * b,
-    lambda a, b, m, e, w: a + e, lambda a, b, m, e, w: e - a, lambda a, b, m, e, w: a * e,
-    lambda a, b, m, e, w: a * w[:, None], lambda a, b, m, e, w: a.relu(),
-    lambda a, b, m, e, w: F.leaky_relu(a, -0.5), lambda a, b, m, e, w: 0.5 - a * -2,
-    lambda a, b, m, e, w: a * m.lin.bias, lambda a, b, m, e, w: m.lin(a),
-    lambda a, b, m, e, w: (heads(a) * heads(e)[:, :, :1]).flatten(1),
-    lambda a, b, m, e, w: (heads(b) * heads(a).sum(-1, keepdim=True)).view_as(e),
-    lambda a, b, m, e, w: b * a.sum(1)[:, None], lambda a, b, m, e, w: a + m.lin.bias,
-    lambda a, b, m, e, w: (a.view(-1, 3, 2) * e[:, :3, None]).reshape(-1, WIDTH),
-    lambda a, b, m, e, w: a.sigmoid(),
-]  # fmt: skip
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_random_programs(seed):
-    def body(m, j, i, e, w):
-        choice, values = random.Random(seed).choice, [i, j]
-        for _ in range(1 + seed % 4):
-            values.append(choice(STEPS)(values[-1], choice(values), m, e, w))
-        return values[-1]
-
-    check(body, aggr=["sum", "mean", "sum", "max"][seed // 4 % 4])

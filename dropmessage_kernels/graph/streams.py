@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..torch_internals import current_stream
+
 T = TypeVar("T")
 
 
@@ -12,12 +14,7 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def current_stream(device: torch.device) -> int:
-    """The raw handle. It spares building a `torch.cuda.Stream` for each launch."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
-
-
-def for_keeps(build: Callable[..., T], *args: Any) -> T:
+def outside_inference(build: Callable[..., T], *args: Any) -> T:
     """Builds tensors that a later call may differentiate with, which inference tensors forbid."""
     if not torch.is_inference_mode_enabled():
         return build(*args)
@@ -55,16 +52,16 @@ class Fence:
         if key in kept:
             return kept[key]
         if not self._on_gpu:
-            return kept.setdefault(key, for_keeps(build, *args))
+            return kept.setdefault(key, outside_inference(build, *args))
         if is_capturing(self.device):
             return build(*args)  # only a replay fills it, so it must not be kept
         self.wait()
-        value = for_keeps(build, *args)
+        value = outside_inference(build, *args)
         self.signal()
         return kept.setdefault(key, value)
 
 
-class Passing(Fence):
+class NoFence(Fence):
     """For a graph that lives for one call, on that call's stream."""
 
     def __init__(self, device: torch.device) -> None:

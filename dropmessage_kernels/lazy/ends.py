@@ -1,0 +1,114 @@
+"""The edges of one call. They are planned only if a kernel needs them."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.interface import Call
+from ..graph.cache import plan_for
+from ..graph.edges import RawEdges
+from ..graph.form import Form
+from ..graph.plan import Plan
+from ..mask import PER_SOURCE_MODES, Mask
+from ..ops.gated import Terms, gated_sum
+from ..ops.scatter import mask_rows, row_thresholds
+from ..ops.sinks import send_rows
+from ..torch_internals import is_eager
+
+
+class Identity(NamedTuple):
+    """What a plain edge_index cannot say about itself."""
+
+    plan: Plan | None = None  # in the direction of its rows
+    edge_id: Tensor | None = None
+    source_id: Tensor | None = None
+
+
+ANONYMOUS = Identity()
+
+
+class Ends:
+    def __init__(
+        self, edge_index: Tensor, flipped: bool, backend: str, identity: Identity = ANONYMOUS
+    ) -> None:
+        self.edge_index, self.flipped, self.count = edge_index, flipped, edge_index.shape[1]
+        self.backend, self.identity = backend, identity
+        self.nodes: dict[str, Any] = {"source": None, "target": None}  # their counts, if known
+        self._plan = None if identity.plan is None else identity.plan.in_form(Form(flipped, False))
+        if self._plan is not None:
+            self.nodes = {"source": self._plan.sources, "target": self._plan.targets}
+        self._read: dict[str, Tensor | None] = {}
+
+    def index(self, end: str) -> Tensor:
+        """As int64, because torch's scatter has a wrong gradient on the CPU for int32 indices."""
+        return self.edge_index[int(self.flipped == (end == "source"))].long()
+
+    def fits(self, end: str, count: int) -> bool:
+        """Whether that can be the number of nodes at one end. If none is known, it now is."""
+        if self.nodes[end] is None:
+            self.nodes[end] = count
+        return self.nodes[end] == count
+
+    def plan(self) -> Plan:
+        if self._plan is None:
+            for end in ("source", "target"):
+                if self.nodes[end] is None:
+                    self.nodes[end] = max(int(self.index(end).max()) + 1, 0) if self.count else 0
+            first, second = [self.nodes["source"], self.nodes["target"]][
+                :: -1 if self.flipped else 1
+            ]
+            plan = plan_for(RawEdges(self.edge_index, None, *self.identity[1:]), first, second)
+            self._plan = plan.in_form(Form(True, False)) if self.flipped else plan
+        return self._plan
+
+    def without_unread(self, nodes: Tensor, end: str) -> Tensor:
+        """With a constant copy of a row that an edge reads in the place of each that none does.
+
+        Backward multiplies such a row, or a derivative at it, with 0. Either may be infinite.
+        """
+        if end not in self._read:
+            self.plan()  # checks the indices
+            read = nodes.new_zeros(nodes.shape[0], dtype=torch.bool)
+            read = read.index_fill(0, self.index(end), True)
+            self._read[end] = None if read.is_cpu and is_eager() and read.all() else read
+        if (is_read := self._read[end]) is None:
+            return nodes
+        other = nodes.detach().index_select(0, self.index(end)[:1])
+        return nodes.where(is_read.view(-1, *[1] * (nodes.dim() - 1)), other)
+
+    def _for_rows(self, messages: Tensor, mask: Mask) -> tuple[Mask, Tensor | None, Tensor | None]:
+        """The mask, the edges' ids and the sources', for a graph whose source e is row e."""
+        _, edge_id, source_id = self.identity
+        per_node = mask.thresholds is not None and mask.thresholds.dim() > 0
+        per_source = mask.seed is not None and mask.mode in PER_SOURCE_MODES
+        if (per_node or per_source or edge_id is not None) and messages.shape[0] != self.count:
+            raise ValueError(f"there are {messages.shape[0]} messages for {self.count} edges")
+        if per_node:
+            mask = mask.with_thresholds(row_thresholds(mask.thresholds, self.index("source")))
+        if not per_source:
+            return mask, edge_id, None
+        source = self.index("source")
+        return mask, None, source if source_id is None else source_id[source]
+
+    def drop(self, messages: Tensor, mask: Mask) -> Tensor:
+        """The mask on a matrix that has been built, with one row for each edge."""
+        if mask.seed is None:
+            return messages
+        mask, edge_id, source_id = self._for_rows(messages, mask)
+        rows = messages.reshape(messages.shape[0], math.prod(messages.shape[1:]))
+        return mask_rows(rows, mask, source_id, edge_id, self.backend).view(messages.shape)
+
+    def reduce(self, messages: Tensor, mask: Mask, how: str) -> Tensor:
+        """Masks and reduces such a matrix in one kernel, so that it needs no masked copy."""
+        if how in ("sum", "mean") and self._plan is not None:
+            rows = messages.reshape(self.count, math.prod(messages.shape[1:]))
+            call = Call(self._plan, mask, self.backend)
+            out = gated_sum(call, Terms(edge=rows), mean=how == "mean")
+            return out.view(out.shape[0], *messages.shape[1:])
+        mask, edge_id, source_id = self._for_rows(messages, mask)
+        targets = self.edge_index.narrow(0, int(not self.flipped), 1)
+        raw = RawEdges(targets, None, edge_id, source_id)
+        plan = plan_for(raw, self.count, self.nodes["target"], self.backend)
+        return send_rows(Call(plan, mask, self.backend), messages, how)

@@ -1,0 +1,127 @@
+"""Random `message` functions, on inputs that show a digit lost or an unread row touched.
+
+The truth is stock PyG in float64. The converted layer may be off by a small multiple of what stock
+PyG is off by at the same precision.
+"""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+
+import dropmessage_kernels as dm
+
+NODES, UNREAD, EDGES, WIDTH = 9, 2, 40, 12
+
+
+def heads(value):
+    return value.view(-1, 2, WIDTH // 2)
+
+
+STEPS = [
+    lambda a, b, m, e, w: a + b, lambda a, b, m, e, w: a - b, lambda a, b, m, e, w: a * b,
+    lambda a, b, m, e, w: a + e, lambda a, b, m, e, w: e - a, lambda a, b, m, e, w: a * e,
+    lambda a, b, m, e, w: a * w[:, None], lambda a, b, m, e, w: a / (w[:, None].abs() + 0.5),
+    lambda a, b, m, e, w: a.relu(), lambda a, b, m, e, w: F.leaky_relu(a, -0.5),
+    lambda a, b, m, e, w: 0.3 - a * -1.7, lambda a, b, m, e, w: a * m.gain,
+    lambda a, b, m, e, w: a + m.gain, lambda a, b, m, e, w: m.lin(a),
+    lambda a, b, m, e, w: m.of_both(torch.cat([a, b], -1)), lambda a, b, m, e, w: a + m.of_edge(e),
+    lambda a, b, m, e, w: (heads(a) * heads(e)[:, :, :1]).flatten(1),
+    lambda a, b, m, e, w: (heads(e) * (heads(a) * heads(b)).sum(-1, True)).flatten(1),
+    lambda a, b, m, e, w: e * (a * m.gain).sum(1)[:, None], lambda a, b, m, e, w: a.sigmoid(),
+    lambda a, b, m, e, w: F.layer_norm(a, [WIDTH]),
+    lambda a, b, m, e, w: a / a.norm(2, 1, True).clamp(min=0.1),
+    lambda a, b, m, e, w: a.float().to(a.dtype), lambda a, b, m, e, w: (a * 1).relu_(),
+]  # fmt: skip
+AGGREGATIONS = ["sum", "mean", "sum", "max", "softmax", ["min", "mean"], "sum"]
+PRECISIONS = {  # the dtype, the offset of the features, and autocast
+    "times": (torch.float64, 1.7e9, False),
+    "offset": (torch.float32, 1e4, False),
+    "plain": (torch.float32, 0.0, False),
+    "autocast": (torch.float32, 1e3, True),
+    "float16": (torch.float16, 0.0, False),
+    "bfloat16": (torch.bfloat16, 8.0, False),
+}
+
+
+class Random(pyg.MessagePassing):
+    def __init__(self, seed, starts_with_difference):
+        super().__init__(AGGREGATIONS[seed % len(AGGREGATIONS)])
+        self.seed, self.starts_with_difference = seed, starts_with_difference
+        self.lin, self.of_both = pyg.Linear(-1, WIDTH), torch.nn.LazyLinear(WIDTH)
+        self.of_edge, self.gain = pyg.Linear(-1, WIDTH), torch.nn.Parameter(torch.randn(WIDTH))
+
+    def forward(self, x, edge_index, e, w):
+        return self.propagate(edge_index, x=x, e=e, w=w)
+
+    def message(self, x_j, x_i, e, w):
+        choice = random.Random(self.seed).choice
+        values = [x_j - x_i] if self.starts_with_difference else [x_i, x_j]
+        for _ in range(1 + self.seed % 4):
+            values.append(choice(STEPS)(values[-1], choice(values), self, e, w))
+        return values[-1]
+
+
+def results(layer, inputs, dtype, autocast=False):
+    """The output, and the gradients of the inputs and of the parameters that have been made."""
+    x, e, w = (t.to(dtype).requires_grad_() for t in inputs[1:])
+    torch.manual_seed(1)  # for the lazy parameters
+    with torch.autocast("cpu", enabled=autocast):
+        out = layer(x, inputs[0], e, w)
+    made = [p for p in layer.parameters() if not torch.nn.parameter.is_lazy(p)]
+    grad = torch.arange(out.numel()).cos().view_as(out).to(out.dtype)
+    return [out, *torch.autograd.grad(out, [x, e, w, *made], grad, materialize_grads=True)]
+
+
+def inputs_for(dtype, offset):
+    edge_index = torch.randint(NODES - UNREAD, (2, EDGES))
+    edge_index[1, :12] = 3  # more than a tile has
+    x, e, w = (torch.randn(s, dtype=float) for s in ((NODES, WIDTH), (EDGES, WIDTH), (EDGES,)))
+    x[-1], x[-2] = torch.inf, torch.nan
+    return [edge_index, *[t.to(dtype).detach() for t in (x + offset, e, w)]]
+
+
+@pytest.mark.filterwarnings("error:.*builds its message matrix")
+@pytest.mark.parametrize("seed", range(70))
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_it_keeps_what_stock_keeps(seed, precision):
+    torch.manual_seed(seed)
+    dtype, offset, autocast = PRECISIONS[precision]
+    stock, inputs = Random(seed, offset > 0).to(dtype), inputs_for(dtype, offset)
+    ours = dm.convert(copy.deepcopy(stock), 0.0, verbose=False)
+    expected = results(stock, inputs, dtype, autocast)
+    with dm.set_tile_bytes(8 * WIDTH * dtype.itemsize):
+        actual = results(ours, inputs, dtype, autocast)
+    truth = results(copy.deepcopy(stock).double(), inputs, torch.float64)
+    rounding = torch.finfo(torch.bfloat16 if autocast else dtype).eps
+    rounding = max(rounding, 1e-7)  # one of the steps goes through float32
+    for place, (got, want, true) in enumerate(zip(actual, expected, truth, strict=True)):
+        assert got.dtype == want.dtype
+        allowed = 3 * (want - true).abs().max() + 8 * rounding * true.abs().max().clamp(min=1)
+        assert allowed.isfinite(), "the case itself overflows"
+        assert (got - true).abs().max() <= allowed, f"result {place}"
+
+
+@pytest.mark.filterwarnings("ignore:.*builds its message matrix")
+@pytest.mark.parametrize("seed", range(70))
+def test_the_mask_is_that_of_the_built_matrix(seed):
+    torch.manual_seed(seed)
+    stock, inputs = Random(seed, False).double(), inputs_for(torch.float64, 0)
+    results(stock, inputs, torch.float64)
+    rate, mode = (
+        [0.3, torch.rand(NODES) / 2][seed % 2],
+        ["message", "edge", "feature", "node", "message"][seed % 5],
+    )
+    ours, built = (
+        dm.convert(copy.deepcopy(stock), rate, drop_mode=mode, verbose=False) for _ in range(2)
+    )
+    built.register_message_forward_hook(lambda *_: None)
+    with dm.set_tile_bytes(8 * WIDTH * 8):
+        actual, expected = (results(layer, inputs, torch.float64) for layer in (ours, built))
+    count = (
+        1 if isinstance(stock.aggr, list) else None
+    )  # PyG breaks ties among dropped zeros its way
+    torch.testing.assert_close(actual[:count], expected[:count], atol=1e-5, rtol=1e-5)
