@@ -138,7 +138,8 @@ class Sums(TorchFunctionMode):
             if type(value) in (tuple, list):
                 entries = [frozen(entry) for entry in value]
                 return lambda: type(value)([entry() for entry in entries])
-            return self._fact(value).unmasked or self.hold(value)
+            unmasked = self._fact(value).unmasked
+            return self.hold(value) if unmasked is None else unmasked
 
         facts = [self._fact(tensor) for tensor in _tensors([args, kwargs])]
         if any(fact.sums and fact.unmasked is None for fact in facts):
