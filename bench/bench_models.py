@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
+from torch import Tensor
+from torch_geometric.utils import to_torch_csr_tensor
 
 import dropmessage_kernels as dm
 from dropmessage_kernels.train.measure import with_unfused_dropout
@@ -29,6 +31,17 @@ MODELS = {
 }
 
 
+def _trainer(model: Any, x: Tensor, graph: Tensor, y: Tensor) -> Step:
+    optimiser = torch.optim.Adam(model.train().parameters())
+
+    def step() -> None:
+        optimiser.zero_grad()
+        F.cross_entropy(model(x, graph), y).backward()
+        optimiser.step()
+
+    return step
+
+
 @pytest.mark.parametrize("name", MODELS)
 def bench_models(race: Race, load: Load, device: torch.device, name: str) -> None:
     work = load("ogbn-arxiv")
@@ -45,16 +58,29 @@ def bench_models(race: Race, load: Load, device: torch.device, name: str) -> Non
     for out in outputs[:-1]:
         torch.testing.assert_close(out, outputs[-1], rtol=1e-3, atol=1e-3)
 
-    def trainer(model: Any) -> Step:
-        optimiser = torch.optim.Adam(model.train().parameters())
-
-        def step() -> None:
-            optimiser.zero_grad()
-            F.cross_entropy(model(x, edge_index), y).backward()
-            optimiser.step()
-
-        return step
-
-    steps = {label: trainer(model) for label, model in models.items()}
+    steps = {label: _trainer(model, x, edge_index, y) for label, model in models.items()}
     steps["fused"]()  # builds the transpose
+    race(steps, rounds=3, memory=True, model=name, **work.facts)
+
+
+@pytest.mark.parametrize("name", ["GCN", "GraphSAGE"])
+def bench_steps(race: Race, load: Load, device: torch.device, pytestconfig: Any, name: str) -> None:
+    """As OGB's examples: three layers of 256 with batch norm, on a CSR `adj_t`."""
+    work = load("ogbn-arxiv")
+    x, y = work.features(INPUTS), torch.randint(CLASSES, (work.nodes,), device=device)
+    edge_index = work.edge_index[:, work.edge_index[0] != work.edge_index[1]]
+    adj_t = to_torch_csr_tensor(edge_index.flip(0), size=work.nodes)
+    options = {"cached": True} if name == "GCN" else {}
+    stock = getattr(pyg, name)(INPUTS, 256, 3, CLASSES, norm="batch_norm", **options).to(device)
+    models = {"fused": dm.convert(copy.deepcopy(stock), P, verbose=False), "no dropout": stock}
+    with torch.no_grad():
+        actual, expected = (model.eval()(x, adj_t) for model in models.values())
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+    torch.compiler.reset()
+    backend = "inductor" if pytestconfig.getoption("shrink") == 1 else "eager"
+    for label, model in list(models.items()):
+        models[f"{label}, compiled"] = torch.compile(copy.deepcopy(model), backend=backend)
+    steps = {label: _trainer(model, x, adj_t, y) for label, model in models.items()}
+    for step in steps.values():
+        step()
     race(steps, rounds=3, memory=True, model=name, **work.facts)

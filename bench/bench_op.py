@@ -23,7 +23,6 @@ OTHER_CELLS = [
 @pytest.mark.parametrize(("name", "width"), CELLS + OTHER_CELLS)
 def bench_spmm(race: Race, load: Load, name: str, width: int) -> None:
     contenders = Contenders(load(name), width, "float32")
-    contenders.work.graph.prepare(self_loops=False, order_rows=True)  # as after repeated use
     steps = {"fused": contenders.fused(), "p = 0": contenders.fused(p=0.0)}
     race(steps | contenders.spmm(), **contenders.facts)
 

@@ -17,6 +17,14 @@ P = 0.3
 _CHECKED_EDGES = 5000
 
 
+def embedding_bag(matrix: Tensor, x: Tensor) -> Tensor:
+    """A CSR product through FBGEMM's generated kernel, which is torch's fastest on a CPU."""
+    bags = (matrix.col_indices(), x, matrix.crow_indices())
+    return F.embedding_bag(
+        *bags, mode="sum", per_sample_weights=matrix.values(), include_last_offset=True
+    )
+
+
 class Contenders:
     """A step gives the output and, with `backward`, the gradient of `x`."""
 
@@ -65,6 +73,7 @@ class Contenders:
             products["A @ x"] = torch.matmul
         if x.is_cpu:
             products["sparse.mm sum"] = lambda a, x: torch.sparse.mm(a, x, "sum")
+            products["embedding_bag"] = embedding_bag
         for index in (torch.int32, torch.int64):
             a, transpose = (
                 torch.sparse_csr_tensor(

@@ -146,6 +146,7 @@ _ROWS: dict[str, Callable[[Record], list[Row]]] = {
     "spmm": _spmm,
     "unfused": _unfused,
     "models": _models,
+    "steps": _models,
     "layers": _models,
     "tiles": _models,
     "growth": _models,

@@ -77,6 +77,11 @@ def is_eager(*values: object) -> bool:
     return True
 
 
+def is_under_dynamo() -> bool:
+    """Whether Dynamo traces this frame, or would trace those below it."""
+    return is_dynamo_compiling() or bool(_frame_callback())
+
+
 def is_traced() -> bool:
     """Whether a tracer records this code, to run it later."""
     if is_dynamo_compiling() or torch.compiler.is_compiling():

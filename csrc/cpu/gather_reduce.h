@@ -22,7 +22,7 @@ class GatherPass {
              Partial<T> closing, Partial<T> open)
       : panel(op.messages, first_column),
         batch(op.messages.csr, panel, start, stop),
-        stage(op.messages, panel),
+        stage(op.messages, panel, true),
         op_(op),
         m_(op.messages),
         sink_(op, batch, start, closing, open) {}
@@ -116,11 +116,13 @@ class GatherPass {
   template <class Kind, int kVectors>
   __attribute__((noinline)) void reduce_tile(Kind weight, int column) {
     constexpr bool kExtremum = Kind::kExtremum;
-    const bool fetched = Kind::kMasked && stage.fetches_rows();
+    // Memory would idle during the sum if all of a wide row were requested during the draws.
+    const int fetched = Kind::kMasked ? stage.requested_columns() - column : 0;
     const int64_t out_column = panel.first + column;
     const auto* const keep = stage.keep + column / kWordColumns;
     const int first_bit = Kind::kMostVectors * kStep % kWordColumns ? column % kWordColumns : 0;
-    const int last_column = last_touched<T>(min(panel.columns - column, kVectors * kStep));
+    const int tile_columns = min(panel.columns - column, kVectors * kStep);
+    const int last_column = last_touched<T>(tile_columns);
 
     for (int r = 0; r < batch.run_count; ++r) {
       const Run run = batch.runs[r];
@@ -137,10 +139,13 @@ class GatherPass {
       }
 
       for (int64_t e = run.begin; e < run.end; ++e) {
-        if (!fetched) {
+        if (fetched <= 0) {
           const T* ahead = opaque(stage.row[e + kPrefetchEdges] + column);
           prefetch<(kVectors - 1) * kStep + 1>(ahead);
           prefetch(ahead + last_column);
+        } else if (fetched < tile_columns) {
+          const T* ahead = opaque(stage.row[e + kPrefetchEdges] + column);
+          for (int c = last_column; c >= fetched; c -= kCacheLine / sizeof(T)) prefetch(ahead + c);
         }
         const T* from = opaque(stage.row[e] + column);
         const uint32_t* words = opaque(keep[0] + e);

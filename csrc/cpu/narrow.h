@@ -50,7 +50,7 @@ class NarrowSum {
   // `stage` and `far` are the members, held where no store can change them.
   static DM_INLINE void add_edge(const Stage<T>& stage, bool far, int64_t e, V (&sum)[kVectors]) {
     if (far) {
-      const T* ahead = stage.row[e + kPrefetchEdges];
+      const T* ahead = stage.row[e + kMostAhead];
       prefetch(ahead);
       prefetch(ahead + kBytes / sizeof(Real) - 1);
     }

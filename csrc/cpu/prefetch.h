@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kCacheLine = 64;
 constexpr int kPrefetchEdges = 32;  // how far ahead rows are requested
+constexpr int kMostAhead = 64;      // the same for rows of one line, which pass more quickly
 
 // Requests kCount elements for the L2 cache. It can wait for far more lines at once than L1 can.
 template <int kCount = 1, class E>

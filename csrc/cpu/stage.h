@@ -11,6 +11,7 @@ namespace dm {
 namespace {
 
 constexpr int kWordColumns = 32;
+constexpr int kSharedBytes = 8 * kCacheLine;
 
 // One panel of a matrix, where a whole vector can be read at any column: its last rows are read
 // from a padded copy. A null matrix is zeros.
@@ -58,21 +59,28 @@ class Stage {
  public:
   using Real = RealOf<T>;
 
-  Stage(const DmMessages& m, const Panel& panel)
+  // With `shares_requests`, prepare() leaves the second half of each wide row to the caller.
+  Stage(const DmMessages& m, const Panel& panel, bool shares_requests = false)
       : m_(m),
         panel_(panel),
         width_(m.heads * m.head_width),
         words_(ceil_div(panel.columns, kWordColumns)),
         blocks_(m.mask.per_column ? ceil_div(panel.columns, kBlock) : 1),
+        ahead_(panel.columns * sizeof(Real) <= kCacheLine ? kMostAhead : kPrefetchEdges),
         x_(m.x, m.csr.nodes, width_, panel),
         philox_(m.mask, m.mask.per_column ? uint32_t(panel.first / kBlock) : 0, blocks_),
         limit_(Philox::limit(splat(int32_t(m.mask.threshold)))),
         scale_(scale(int32_t(m.mask.threshold))),
         plain_(m.mask.per_column && !m.mask.thresholds && m.mask.threshold < kDraws),
-        lines_(x_.row(0), width_, panel.columns, fetches_rows() ? blocks_ * Philox::kPauses : 0) {}
+        requested_(!fetches_rows() ? 0
+                   : shares_requests && panel.columns * sizeof(T) >= kSharedBytes
+                       ? panel.columns / 2
+                       : panel.columns),
+        lines_(x_.row(0), width_, requested_, fetches_rows() ? blocks_ * Philox::kPauses : 0) {}
 
   // Whether prepare() requests the rows of x. Otherwise that is left to the loop that reads them.
   bool fetches_rows() const { return m_.mask.drops && m_.mask.per_column; }
+  int requested_columns() const { return requested_; }
 
   // Fills `row`, `weight` and `keep`. Philox is arithmetic and the gather is memory traffic, so
   // rows are requested between its rounds, and the two overlap.
@@ -150,9 +158,9 @@ class Stage {
     if (m_.edge_weight) prefetch<kDrawEdges>(csr.position + slot);
   }
 
-  // Each edge's columns of x, up to a multiple of kDrawEdges and kPrefetchEdges more. A whole
+  // Each edge's columns of x, up to a multiple of kDrawEdges and kMostAhead more. A whole
   // vector can be read at any of the columns, so odd widths need no masked loads.
-  alignas(kCacheLine) const T* row[kBatchEdges + kPrefetchEdges];
+  alignas(kCacheLine) const T* row[kBatchEdges + kMostAhead];
   // With the scale, but without a weight that differs by head.
   alignas(kCacheLine) Real weight[kBatchEdges] = {};
   // Bit c % 32 of keep[c / 32][e] is for the panel's column c of the batch's edge e.
@@ -160,7 +168,7 @@ class Stage {
 
  private:
   DM_INLINE void find_rows(const Batch& batch) {
-    const int wanted = ceil_div(batch.edges, kDrawEdges) * kDrawEdges + kPrefetchEdges;
+    const int wanted = ceil_div(batch.edges, kDrawEdges) * kDrawEdges + ahead_;
     const int count = int(min<int64_t>(wanted, m_.csr.slots - batch.slot));
     x_.find_rows(m_.csr.index + batch.slot, count, wanted, row);
   }
@@ -241,12 +249,13 @@ class Stage {
   const DmMessages& m_;
   const Panel& panel_;
   const int64_t width_;
-  const int words_, blocks_;
+  const int words_, blocks_, ahead_;
   const Padded<T> x_;
   const Philox philox_;
   const Philox::Limit limit_;  // this and the scale are for a rate that all edges share
   const Real scale_;
   const bool plain_;  // Philox's bits need no finishing
+  const int requested_;
   const RowLines<T> lines_;
   int32_t threshold_[kBatchEdges] = {};
 };

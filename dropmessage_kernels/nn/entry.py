@@ -12,7 +12,7 @@ from ..distributed import Shard
 from ..graph import Graph
 from ..lazy.ends import Identity
 from ..mask import Seed
-from ..torch_internals import never_compiled
+from ..torch_internals import is_under_dynamo, never_compiled
 from .context import KnownEdges, Replay, context, setting
 from .dropping import Dropping
 from .memos import Visit
@@ -100,8 +100,22 @@ def wrap_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
     return converted_forward
 
 
-def stock_forward(layer: Any, seed: Seed, *args: Any) -> Any:
-    """PyG's `forward`, for a layer of ours whose own cannot stand for it."""
+def other_forward(layer: Any, seed: Seed, *args: Any) -> Any:
+    """For a layer of ours that cannot go on with its own `forward`: PyG's.
+
+    Dynamo cannot trace a sparse matrix, and would cut our `forward` into many pieces. So under it,
+    that starts again as one uncompiled call.
+    """
+    return (_uncompiled if is_under_dynamo() else _pygs_forward)(layer, seed, *args)
+
+
+@never_compiled
+def _uncompiled(layer: Any, seed: Seed, *args: Any) -> Any:
+    ours = next(kind for kind in type(layer).__mro__ if Dropping in kind.__bases__)
+    return ours.forward(layer, *args, seed=seed)
+
+
+def _pygs_forward(layer: Any, seed: Seed, *args: Any) -> Any:
     kind = type(layer).__name__
     if getattr(layer, "aggregate_first", False) and layer._drops():
         raise ValueError(f"{kind} has to run PyG's forward here, which has no aggregate_first")
@@ -109,7 +123,7 @@ def stock_forward(layer: Any, seed: Seed, *args: Any) -> Any:
     return (forward if seed is None else Replay(seed).of(forward))(layer, *args)
 
 
-_wrapped = never_compiled(functools.lru_cache(32)(wrap_forward))
+_wrapped = functools.lru_cache(32)(wrap_forward)
 
 
 @functools.cache

@@ -19,10 +19,10 @@ from ..torch_internals import exporter, is_eager
 from .aggregation import is_plain
 from .context import KnownEdges, setting
 from .dropping import Dropping, needs_revert
-from .entry import stock_forward
+from .entry import other_forward
 from .hop import Attended, Hop, by_row, send
 from .layer_graph import EdgeList, list_edges, read_layer_graph
-from .shortcut import STOCK, check_linear, hop_along, minding_ties, promoted, shortcut
+from .shortcut import OTHER, check_linear, hop_along, minding_ties, promoted, shortcut
 
 _MOST_BLOCKS = 16  # beyond that, multiplying the zeros costs more than it saves
 
@@ -75,9 +75,9 @@ class GATConv(Dropping, pyg.GATConv):
         return_attention_weights: bool | None = None,
         seed: Seed = None,
     ) -> Any:
-        if (reduce := shortcut(self, x, edge_index)) == STOCK:
+        if (reduce := shortcut(self, x, edge_index)) == OTHER:
             arguments = (x, edge_index, edge_attr, size, return_attention_weights)
-            return stock_forward(self, seed, *arguments)
+            return other_forward(self, seed, *arguments)
         inputs, own = (x, x) if isinstance(x, Tensor) else x
         if inputs.dim() != 2:
             raise ValueError(f"GATConv takes x of shape [N, F], got {list(inputs.shape)}")

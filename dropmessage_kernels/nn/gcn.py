@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
+from torch.nn import Parameter
 from torch_geometric.typing import OptTensor
 
 from ..backends.interface import real_dtype
@@ -14,12 +15,12 @@ from ..mask import Seed
 from ..torch_internals import is_eager
 from .aggregation import is_plain
 from .dropping import Dropping
-from .entry import stock_forward
+from .entry import other_forward
 from .hop import Hop, Mixed, send
 from .layer_graph import LayerGraph, list_edges, read_layer_graph
 from .normalisation import FirstGraph, normalise
 from .pyg_internals import CACHED_EDGES, CACHED_MATRIX
-from .shortcut import STOCK, check_linear, hop_along, minding_ties, promoted, shortcut
+from .shortcut import OTHER, check_linear, hop_along, minding_ties, promoted, shortcut
 
 
 def _read_cached(
@@ -46,15 +47,15 @@ def _read_cached(
 def normalised_hop(
     layer: Any, x: Tensor, graph: Any, weight: Tensor | None, seed: Seed, as_tensor: bool = False
 ) -> tuple[Any, torch.dtype | None]:
-    """The hop, or STOCK. Also the dtype of PyG's weights, to which the messages are promoted."""
+    """The hop, or OTHER. Also the dtype of PyG's weights, to which the messages are promoted."""
     if isinstance(x, (tuple, list)):
         raise ValueError(
             f"{type(layer).__name__} does not support bipartite input, but x is a pair; "
             "use SAGEConv or GraphConv"
         )
     reduce = shortcut(layer, x, graph, None if layer.normalize else weight)
-    if reduce == STOCK and not isinstance(layer, DAGNN):
-        return STOCK, None
+    if reduce == OTHER and not isinstance(layer, DAGNN):
+        return OTHER, None
     fill = (2.0 if layer.__dict__.get("improved") else 1.0) if layer.add_self_loops else None
     is_raw = layer.normalize
     if is_raw and (layer.cached or layer.__dict__.get(CACHED_EDGES) is not None):
@@ -67,7 +68,7 @@ def normalised_hop(
     if reduce not in ("sum", "mean"):
         reduce = (
             None
-            if reduce == STOCK
+            if reduce == OTHER
             else minding_ties(layer, reduce, read, is_raw or read.is_weighted)
         )
     if is_raw:
@@ -110,18 +111,21 @@ class GCNConv(Dropping, pyg.GCNConv):
         self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None, seed: Seed = None
     ) -> Tensor:
         hop, dtype = normalised_hop(self, x, edge_index, edge_weight, seed)
-        if hop is STOCK:
-            return stock_forward(self, seed, x, edge_index, edge_weight)
+        if hop is OTHER:
+            return other_forward(self, seed, x, edge_index, edge_weight)
+        bias = self.bias
         # Without a mask both orders give the same result, and the narrower messages are faster.
         if self.aggregate_first and (
             hop.call.mask.seed is not None
             or (hop.reduce and x.shape[-1] <= self.out_channels and is_plain(self.lin))
         ):
             out = promoted(self.lin(send(hop, x)), dtype)
-        else:
-            out = send(hop, promoted(self.lin(x), dtype))
-        bias = self.bias
-        return out if bias is None else out + bias
+            return out if bias is None else out + bias
+        out = send(hop, promoted(self.lin(x), dtype))
+        if bias is None:
+            return out
+        is_ours_alone = hop.reduce in ("sum", "mean") and out.dtype == bias.dtype
+        return out.add_(bias) if is_ours_alone and type(bias) is Parameter else out + bias
 
 
 class GCN2Conv(Dropping, pyg.GCN2Conv):
@@ -136,8 +140,8 @@ class GCN2Conv(Dropping, pyg.GCN2Conv):
         seed: Seed = None,
     ) -> Tensor:
         hop, dtype = normalised_hop(self, x, edge_index, edge_weight, seed)
-        if hop is STOCK:
-            return stock_forward(self, seed, x, x_0, edge_index, edge_weight)
+        if hop is OTHER:
+            return other_forward(self, seed, x, x_0, edge_index, edge_weight)
         x, alpha = promoted(x, dtype), self.alpha
         if self.weight2 is None and not isinstance(alpha, Tensor) and hop.takes_residual(x, x_0):
             return self._mix(teleport(hop, x, x_0, alpha), self.weight1)
@@ -163,8 +167,8 @@ class APPNP(Dropping, pyg.APPNP):
     ) -> Tensor:
         drops_weights = self.training and self.dropout > 0
         hop, dtype = normalised_hop(self, x, edge_index, edge_weight, seed, drops_weights)
-        if hop is STOCK:
-            return stock_forward(self, seed, x, edge_index, edge_weight)
+        if hop is OTHER:
+            return other_forward(self, seed, x, edge_index, edge_weight)
         start = x = promoted(x, dtype) if self.K else x
         for step in range(self.K):
             if drops_weights:  # as in PyG, each hop drops from what the last one left

@@ -13,10 +13,10 @@ from ..mask import Seed
 from ..torch_internals import is_eager
 from .aggregation import is_plain
 from .dropping import Dropping
-from .entry import stock_forward
+from .entry import other_forward
 from .hop import Hop, Mixed, send
 from .layer_graph import read_layer_graph
-from .shortcut import STOCK, hop_along, minding_ties, promoted, shortcut
+from .shortcut import OTHER, hop_along, minding_ties, promoted, shortcut
 
 
 def _plan_hop(
@@ -37,14 +37,17 @@ def _plan_hop(
     return hop_along(layer, read, read.plan, read.weight, reduce, seed, x[0].device), x
 
 
-def _add_linear(out: Tensor, lin: Any, x: Tensor) -> Tensor:
-    """out + lin(x), in one product if `lin` is a bare matrix that no one has touched."""
-    if type(lin) is pyg.Linear and is_plain(lin) and lin.bias is None and x.layout == torch.strided:
-        weight = lin.weight
-        plain = out.dim() == x.dim() == 2 and out.dtype == x.dtype == weight.dtype
-        if plain and out.shape[0] == x.shape[0] and type(weight) is torch.nn.Parameter:
-            return torch.addmm(out, x, weight.t())
-    return out + lin(x)
+def _both_maps(first: Any, sent: Tensor, second: Any, x: Tensor | None) -> Tensor:
+    """first(sent) + second(x). If no one has touched them, the second product adds to the first."""
+    out = first(sent)
+    if x is None:
+        return out
+    if type(first) is type(second) is pyg.Linear and is_plain(first) and is_plain(second):
+        weight, dense = second.weight, x.layout == torch.strided and out.dim() == x.dim() == 2
+        fits = dense and out.dtype == x.dtype == weight.dtype and out.shape[0] == x.shape[0]
+        if fits and second.bias is None and type(weight) is torch.nn.Parameter:
+            return out.addmm_(x, weight.t()) if is_eager() else torch.addmm(out, x, weight.t())
+    return out + second(x)
 
 
 def _both_sides(x: Any) -> Any:
@@ -57,13 +60,13 @@ class SAGEConv(Dropping, pyg.SAGEConv):
     _weight_name = None
 
     def forward(self, x: Any, edge_index: Any, size: Any = None, seed: Seed = None) -> Tensor:
-        if (reduce := shortcut(self, x, edge_index)) == STOCK:
-            return stock_forward(self, seed, x, edge_index, size)
+        if (reduce := shortcut(self, x, edge_index)) == OTHER:
+            return other_forward(self, seed, x, edge_index, size)
         sources, targets = _both_sides(x)
         sides = (self.lin(sources).relu() if self.project else sources, targets)
-        out = self.lin_l(send(*_plan_hop(self, reduce, sides, edge_index, None, size, seed)))
-        if targets is not None and self.root_weight:
-            out = _add_linear(out, self.lin_r, targets)
+        sent = send(*_plan_hop(self, reduce, sides, edge_index, None, size, seed))
+        root = (self.lin_r, targets) if self.root_weight else (None, None)
+        out = _both_maps(self.lin_l, sent, *root)
         return F.normalize(out, dim=-1) if self.normalize else out
 
 
@@ -73,8 +76,8 @@ class GINConv(Dropping, pyg.GINConv):
     _weight_name = None
 
     def forward(self, x: Any, edge_index: Any, size: Any = None, seed: Seed = None) -> Tensor:
-        if (reduce := shortcut(self, x, edge_index)) == STOCK:
-            return stock_forward(self, seed, x, edge_index, size)
+        if (reduce := shortcut(self, x, edge_index)) == OTHER:
+            return other_forward(self, seed, x, edge_index, size)
         hop, (sources, own) = _plan_hop(self, reduce, _both_sides(x), edge_index, None, size, seed)
         eps = self.eps
         # Reading a constant is free on the CPU, and lets the kernel add the node's own features.
@@ -96,10 +99,8 @@ class GraphConv(Dropping, pyg.GraphConv):
         size: Any = None,
         seed: Seed = None,
     ) -> Tensor:
-        if (reduce := shortcut(self, x, edge_index, edge_weight)) == STOCK:
-            return stock_forward(self, seed, x, edge_index, edge_weight, size)
+        if (reduce := shortcut(self, x, edge_index, edge_weight)) == OTHER:
+            return other_forward(self, seed, x, edge_index, edge_weight, size)
         sides = _both_sides(x)
-        out = self.lin_rel(
-            send(*_plan_hop(self, reduce, sides, edge_index, edge_weight, size, seed))
-        )
-        return out if sides[1] is None else _add_linear(out, self.lin_root, sides[1])
+        sent = send(*_plan_hop(self, reduce, sides, edge_index, edge_weight, size, seed))
+        return _both_maps(self.lin_rel, sent, self.lin_root, sides[1])

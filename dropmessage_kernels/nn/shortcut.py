@@ -15,21 +15,21 @@ from ..graph import Graph
 from ..graph.inputs import is_sparse
 from ..graph.plan import Plan
 from ..mask import Seed
-from ..torch_internals import exporter
+from ..torch_internals import exporter, is_under_dynamo
 from .aggregation import REDUCTIONS
 from .dropping import needs_revert
 from .hop import Hop
 from .layer_graph import LayerGraph
 from .pyg_internals import are_stock, is_converted, untouched_aggregation
 
-STOCK = "PyG's forward"
+OTHER = "entry.other_forward"
 
 
 def shortcut(layer: Any, x: Any, graph: Any, weight: Tensor | None = None) -> str | None:
     """The kernels' reduction, if nobody has touched the class, the instance or what they skip.
 
     Otherwise None, if the layer's `propagate` can do what PyG's `forward` would have it do, and
-    STOCK if not even that.
+    OTHER if not even that, or if the compiler cannot take the graph.
     """
     if (name := exporter()) is not None:
         raise needs_revert(layer, name)
@@ -43,13 +43,13 @@ def shortcut(layer: Any, x: Any, graph: Any, weight: Tensor | None = None) -> st
     is_quirk = layer.flow != "source_to_target" and (multiplies or _pads(layer, rows, other))
     # Where PyG calls `message`, an edge_weight takes the place of a matrix's values.
     replaces = is_matrix and weight is not None and not multiplies
-    if is_quirk or replaces:
-        return STOCK
+    if is_quirk or replaces or (is_matrix and is_under_dynamo()):
+        return OTHER
     reduce = REDUCTIONS.get(type(untouched_aggregation(layer)))
     usual = rows is None or (rows.dim() == 2 and layer.node_dim in (0, -2) and rows.dtype in REAL)
     if reduce is not None and usual:
         return reduce
-    return STOCK if multiplies or not are_stock(layer._stock_class.forward) else None
+    return OTHER if multiplies or not are_stock(layer._stock_class.forward) else None
 
 
 def _pads(layer: Any, sources: Tensor, targets: Tensor | None) -> bool:

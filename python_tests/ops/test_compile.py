@@ -1,5 +1,7 @@
 """The registered ops, and whole models under torch.compile."""
 
+import copy
+
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -9,6 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch_geometric.utils import to_torch_csr_tensor
 
 import dropmessage_kernels as dm
 from dropmessage_kernels.backends.interface import Call
@@ -225,3 +228,17 @@ def test_the_profiler_sees_the_op():
     with torch.autograd.profiler.profile() as profile:
         dm.drop_message(x, loops)
     assert "dropmessage::gather_reduce" in {event.name for event in profile.function_events}
+
+
+@pytest.mark.parametrize("name", ["GCN", "GraphSAGE", "GIN"])
+def test_a_sparse_matrix_makes_no_more_pieces_than_stock(name):
+    options = {"cached": True} if name == "GCN" else {}
+    stock = getattr(pyg, name)(8, 16, 3, 4, norm="batch_norm", **options)
+    x, adj_t = torch.randn(20, 8), to_torch_csr_tensor(torch.randint(20, (2, 60)), size=20)
+    pieces = []
+    for model in (dm.convert(copy.deepcopy(stock), 0.3, verbose=False), stock):
+        model(x, adj_t)  # stock GCN fails to normalise under the compiler
+        torch.compiler.reset()
+        torch.compile(model, backend=(counter := CompileCounterWithBackend("eager")))(x, adj_t)
+        pieces.append(counter.frame_count)
+    assert 0 < pieces[0] <= pieces[1]
