@@ -25,7 +25,8 @@ from .tables import from_dicts
 ROOT = Path(__file__).parents[1]
 TOTAL_SECONDS = 570
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-_NEEDS_NO_GPU = ("bench/test_bench.py", "install", "test_distributed.py", "train")
+GPU_TESTS = ("backends", "graph", "ops", "lazy/test_map_messages.py", "nn/test_layers.py")
+"""The files with tests that are marked gpu. They need no package beyond those in docs/gpu.md."""
 _SMALL_CASE = ["python_tests/backends/test_gpu.py", "-k", "other_launch_parameters"]
 
 
@@ -49,15 +50,14 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     ]
 
     # A rehearsal runs the CUDA source in the tests' emulator, which has the host's sanitisers.
-    ignored = [f"--ignore=python_tests/{name}" for name in _NEEDS_NO_GPU]
-    ignored += ["--continue-on-collection-errors"]  # a bare machine may lack a file's imports
+    files = [f"python_tests/{name}" for name in GPU_TESTS]
     selection = ["-k", "emulated-cuda and known_masks"] if rehearse else ["-m", "gpu"]
     shards, one_thread = max(min(cores - 4, 12), 2), {"OMP_NUM_THREADS": "1"}
     checks = [
         Stage(
             f"tests {shard + 1} of {shards}",
             150,
-            [[*PYTEST, "python_tests", *ignored, *selection, f"--shard={shard}/{shards}"]],
+            [[*PYTEST, *files, *selection, f"--shard={shard}/{shards}"]],
             one_thread,
         )
         for shard in range(shards)
@@ -73,6 +73,10 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
             else [*sanitiser, *PYTEST, *_SMALL_CASE, "-m", "gpu"]
         )
         checks.append(Stage(tool, 150, [command], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}))
+    training = [sys.executable, "-m", "examples.mesh_graph_net", "--steps=20"]
+    checks.append(
+        Stage("training", 150, [[*training, "--device", "cpu" if rehearse else "cuda"]], one_thread)
+    )
     static = ["--arch", f"{major}{minor}", "--json", str(out / "static.json")]
     checks.append(
         Stage("static report", 150, [[sys.executable, "-m", "bench.static_report", *static]])
@@ -81,7 +85,13 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     bench = [*PYTEST, "--device=cpu" if rehearse else "--device=cuda"]
     trial = ["--shrink=1000", "--rounds=1"]
     if not rehearse:
-        warm_up = [*bench, *trial, "bench", "-k", "bench_sweep and arxiv or bench_kernels"]
+        warm_up = [
+            *bench,
+            *trial,
+            "bench/bench_gpu.py",
+            "-k",
+            "bench_sweep and arxiv or bench_kernels",
+        ]
         checks.append(Stage("compile for the sweep", 150, [warm_up], one_thread))
     bench += [f"--results={out / 'results.jsonl'}", *(trial if rehearse else [])]
     bench += [f"--data-dir={data_dir}"] if data_dir else []
@@ -93,6 +103,10 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     on_device = ["--clock=device", "--rounds=1" if rehearse else "--rounds=3"]
     timed = {
         "the op, wall time": (150, op),
+        "tiles, wall time": (
+            60,
+            ["bench/bench_tiles.py", "-k", "not growth and (EdgeConv or GATv2)"],
+        ),
         "the op, device time": (150, op + on_device),
         "other kernels and models, wall time": (90, others),
         "other kernels and models, device time": (90, others + on_device),

@@ -90,3 +90,12 @@ def read_kernels(cubin: Path) -> list[Kernel]:
         ]
         kernels.append(Kernel(_run("c++filt", name).strip(), *resources[name], instructions))
     return kernels
+
+
+def stack_frames(library: Path) -> list[str]:
+    """The kernels of a built library that have one, each with its architecture."""
+    found = []
+    for part in _run("cuobjdump", "--dump-resource-usage", library).split("arch = ")[1:]:
+        for name in re.findall(r"Function (\S+):\s+REG:\d+ STACK:[1-9]", part):
+            found.append(f"{part.split()[0]}: {_run('c++filt', name).strip()}")
+    return found

@@ -34,13 +34,15 @@ from dropmessage_kernels.mask import DRAWS, Mask
 from dropmessage_kernels.ops.gated import Gate, Terms, gated_dot, gated_sum
 
 from . import amdgcn
-from .sass import Kernel, read_kernels
+from .sass import Kernel, read_kernels, stack_frames
 from .tables import markdown
 
 CUDA_SOURCES = Path(__file__).parents[1] / "csrc" / "cuda"
 DTYPES = {"float32": "float", "bfloat16": "__nv_bfloat16"}
 MOST_INSTRUCTIONS = 12
 """For each message element, in the hot loop of the CUDA sum."""
+MOST_GATED_INSTRUCTIONS = 32
+"""The same for Triton's gated kernels, which "auto" takes."""
 CUDA_IN_FLIGHT = 4
 KERNELS = {
     "sum": r"gather_reduce_kernel<{}, \(dm::Kind\)0, true>",
@@ -84,6 +86,8 @@ def describe(backend: str, arch: Arch, name: str, dtype: str, kernel: Kernel, ed
         row.problems.append("the gather is not all 128-bit loads")
     if backend == "cuda" and name == "sum" and per_element > MOST_INSTRUCTIONS:
         row.problems.append(f"more than {MOST_INSTRUCTIONS} instructions for each element")
+    if backend != "cuda" and name.startswith("gated") and per_element > MOST_GATED_INSTRUCTIONS:
+        row.problems.append(f"more than {MOST_GATED_INSTRUCTIONS} instructions for each element")
     return row
 
 
@@ -212,6 +216,9 @@ def main() -> None:
             some_rows, some_problems = reports[backend](arch, Path(folder))
             rows += some_rows
             problems += some_problems
+    built = Path(dm.__file__).with_name("libdropmessage_cuda.so")
+    if "cuda" in options.backends and built.exists():  # it has every architecture of the build
+        problems += [f"{built.name} {kernel} has a stack frame" for kernel in stack_frames(built)]
     for r in rows:
         problems += [
             f"{r.backend} {arch_name(r.arch)} {r.kernel} {r.dtype}: {p}" for p in r.problems

@@ -85,7 +85,7 @@ class _Return(torch.autograd.Function):
 class Shard:
     """This rank's part of a graph. All ranks of the group build theirs, and use it, together.
 
-    Layers of `dm.nn` take a shard in place of a graph, with the features of its own nodes.
+    Layers and `map_messages` take one in place of a graph, with the features of its own nodes.
 
     Args:
         edge_index: `[2, E]` in global node ids. It must hold the edges into this rank's nodes, and
@@ -154,6 +154,7 @@ class Shard:
         self._wanted = borrowed.new_empty(sum(self._sent))
         _exchange(borrowed, self._received, self._wanted, self._sent, group)
         self._wanted -= start
+        self._loops: tuple[int, Tensor] | None = None
         self._normalised: dict[Hashable, Tensor] = {}
 
     def gather(self, x: Tensor) -> Tensor:
@@ -170,7 +171,8 @@ class Shard:
         edge_index, weight, edge_id = own.edge_index, own.weight, own.edge_id
         assert edge_id is not None
         part = copy.copy(self)
-        part.edges, part._normalised = self.edges[keep], {}
+        part.edges, part._normalised = self.edges[keep.to(self.edges.device)], {}
+        part._loops = None
         part.graph = Graph(
             edge_index[:, keep],
             self.graph.size,
@@ -179,6 +181,16 @@ class Shard:
             source_id=self.sources,
         )
         return part
+
+    def survey_loops(self) -> tuple[int, Tensor]:
+        """The whole graph's number of edges, and the sorted ids of its self-loops."""
+        if self._loops is None:
+            own, found = self.graph._plan.edges, [None] * dist.get_world_size(self.group)
+            loops = own.edge_id[own.edge_index[0] == own.edge_index[1]].cpu()
+            dist.all_gather_object(found, (self.graph.num_edges, loops), self.group)
+            counts, ids = zip(*found, strict=True)
+            self._loops = sum(counts), torch.cat(ids).sort().values.to(self.graph.device)
+        return self._loops
 
     def shared_seed(self) -> Tensor:
         """A fresh seed from the first rank's generator."""

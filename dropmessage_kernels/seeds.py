@@ -5,7 +5,7 @@ import threading
 import torch
 from torch import Tensor
 
-from .torch_internals import is_eager
+from .torch_internals import is_recorded
 
 _WORD = 2**64
 _RESERVED = 4  # the smallest step of a CUDA generator's offset
@@ -42,7 +42,12 @@ def draw_seed_tensor(device: torch.device) -> Tensor:
 
 
 def draw_seed(device: torch.device) -> int | Tensor:
-    """By value where a tensor would cost a launch. Tracers and CUDA graphs need the tensor."""
-    if device.type == "cuda" and is_eager() and not torch.cuda.is_current_stream_capturing():
-        return reserve_seed(torch.cuda.default_generators[device.index])
+    """By value where a tensor would cost a launch. Tracers and CUDA graphs need the tensor.
+
+    A dispatch mode changes nothing: a checkpoint may run under one, and recompute outside it.
+    """
+    if device.type == "cuda" and not is_recorded() and not torch.cuda.is_current_stream_capturing():
+        generator = torch.cuda.default_generators[device.index]
+        if generator.device == device:
+            return reserve_seed(generator)
     return torch.randint(-(2**63), 2**63 - 1, (1,), device=device)

@@ -97,6 +97,11 @@ def is_transformed() -> bool:
     return _functorch_is_active() or forward_ad._current_level >= 0
 
 
+def is_recorded() -> bool:
+    """Whether a tracer or a transform would take a Python number for a constant."""
+    return is_traced() or is_transformed() or _jit_is_tracing()
+
+
 def exporter() -> str | None:
     """The exporter that is tracing this code, if it is one that cannot take our ops."""
     if is_dynamo_compiling() or _dispatch_modes():

@@ -51,24 +51,29 @@ class MeshGraphNet(nn.Module):
         return self.decode(h)
 
 
-def grid(side: int) -> tuple[Tensor, dm.Graph]:
+def grid(side: int, device: str) -> tuple[Tensor, dm.Graph]:
     node = torch.arange(side * side).view(side, side)
     pairs = [(node[:-1], node[1:]), (node[:, :-1], node[:, 1:]), (node[:-1, :-1], node[1:, 1:])]
     edge_index = torch.cat([torch.stack(pair).flatten(1) for pair in pairs], dim=1)
     pos = torch.cartesian_prod(*[torch.arange(float(side))] * 2) + 0.2 * torch.randn(side**2, 2)
-    return pos, dm.Graph(torch.cat([edge_index, edge_index.flip(0)], dim=1))
+    return pos.to(device), dm.Graph(torch.cat([edge_index, edge_index.flip(0)], dim=1)).to(device)
 
 
 def main(argv: list[str] | None = None) -> list[float]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=64)
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args(argv)
     torch.manual_seed(0)
-    (pos, mesh), model, losses = grid(options.side), MeshGraphNet(), []
+    (pos, mesh), model, losses = (
+        grid(options.side, options.device),
+        MeshGraphNet().to(options.device),
+        [],
+    )
     optimiser = torch.optim.Adam(model.parameters(), 3e-3)
     for step in range(options.steps):
-        heat = torch.randn(len(pos), 1)
+        heat = torch.randn(len(pos), 1, device=pos.device)
         change = dm.drop_message(heat, mesh, p=0.0, reduce="mean") - heat
         loss = nn.functional.mse_loss(model(heat, pos, mesh), change)
         optimiser.zero_grad()

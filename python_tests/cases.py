@@ -4,6 +4,8 @@ import random
 from dataclasses import dataclass
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import dropmessage_kernels as dm
 
@@ -118,3 +120,21 @@ def assert_matches(function, materialised, inputs, grad, device, slack=0.0):
             atol=sums * largest + slack * (i > 1),
             msg=lambda text, i=i: f"{f'gradient {i - 1}' if i else 'output'}: {text}",
         )
+
+
+class Allocations(TorchDispatchMode):
+    """The sizes of the float tensors that operations return in memory of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **kwargs or {})
+        given = [t for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
+        for made in filter(torch.is_tensor, tree_leaves(out)):
+            if made.is_floating_point() and made.layout == torch.strided:
+                self.sizes += [made.numel()] * (
+                    not any(torch._C._is_alias_of(made, t) for t in given)
+                )
+        return out

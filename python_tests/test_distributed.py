@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+import torch_geometric.nn as pyg
 
 import dropmessage_kernels as dm
 from dropmessage_kernels.cli import main
@@ -71,6 +72,39 @@ def check_layer(layer, edge_index, x):
         torch.testing.assert_close(own.grad, whole.grad)
 
 
+def check_converted(stock, edge_index, x, *edge_features):
+    layer, shard = dm.convert(stock.double(), 0.4, verbose=False), Shard(edge_index, NODES)
+    split, own = copy.deepcopy(layer), [e[shard.edges] for e in edge_features]
+
+    def seeded(model, *inputs):
+        torch.manual_seed(3)
+        return model(*inputs)
+
+    whole = lambda x: seeded(layer, x, edge_index, *edge_features)  # noqa: E731
+    compare(shard, whole, lambda x: seeded(split, x, shard, *own), x)
+    for part, parameter in zip(split.parameters(), layer.parameters(), strict=True):
+        dist.all_reduce(part.grad)
+        torch.testing.assert_close(part.grad, parameter.grad)
+
+
+def check_any_layer(edge_index, x):
+    e, shard = torch.randn(edge_index.shape[1], 6, dtype=float), Shard(edge_index, NODES)
+    for size in (None, 512):
+        with dm.set_tile_bytes(size):
+            check_converted(pyg.GATv2Conv(6, 4, heads=2), edge_index, x)
+            check_converted(pyg.GATv2Conv(6, 4, heads=2, edge_dim=6), edge_index, x, e)
+            check_converted(pyg.GINEConv(torch.nn.Linear(6, 4)), edge_index, x, e)
+            check_converted(pyg.EdgeConv(torch.nn.Linear(12, 4)), edge_index, x)
+            compare(
+                shard,
+                lambda x: dm.map_messages(torch.mul, edge_index, source=x, target=x, seed=1),
+                lambda x: dm.map_messages(torch.mul, shard, source=x, target=x, seed=1),
+                x,
+            )
+    with pytest.raises(NotImplementedError, match="on the sources' indices"):
+        dm.convert(pyg.LGConv(), verbose=False)(x[shard.nodes.start : shard.nodes.stop], shard)
+
+
 def on_each_rank():
     dist.init_process_group("gloo")
     torch.manual_seed(0)
@@ -88,6 +122,8 @@ def on_each_rank():
         dm.nn.SAGEConv(6, 4, **drop),
     ):
         check_layer(layer, edge_index, x)
+    edge_index[0, 5::20] = edge_index[1, 5::20]
+    check_any_layer(edge_index, x)
 
     torch.manual_seed(dist.get_rank())  # drawn seeds must agree all the same
     shard, outs = Shard(torch.tensor([[0, 0], [0, 1]]), 2), [torch.empty(1, 64) for _ in range(2)]

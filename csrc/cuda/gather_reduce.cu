@@ -181,8 +181,18 @@ class Reducer {
   Real peak_ = -Real(INFINITY), total_ = 0;
 };
 
+// On sm_120 the selective sum needs two registers more than two blocks leave it.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+constexpr bool kTightRegisters = true;
+#else
+constexpr bool kTightRegisters = false;
+#endif
+template <class T, Kind kKind>
+constexpr int kGatherBlocks =
+    kTightRegisters && kKind == Kind::kSelectiveSum ? 1 : kFewestBlocks<T>;
+
 template <class T, Kind kKind, bool kAligned>
-__global__ void __launch_bounds__(kMostWarps* kWarp, kFewestBlocks<T>)
+__global__ void __launch_bounds__(kMostWarps* kWarp, (kGatherBlocks<T, kKind>))
     gather_reduce_kernel(const __grid_constant__ GatherArguments arguments) {
   const DmMessages& m = arguments.op.messages;
   Team<RealOf<T>> team(m, arguments.cuda, arguments.geometry);

@@ -54,11 +54,19 @@ def _load_triton(device: torch.device) -> Backend:
     return Triton(probe_triton(device))
 
 
+def _load_reference(device: torch.device) -> Backend:
+    if device.type == "mps":
+        raise UnavailableError(
+            "MPS has no float64 and no segment_reduce; move the model to the CPU"
+        )
+    return Reference()
+
+
 LOADERS: dict[str, Callable[[torch.device], Backend]] = {
     "cpu": _load_cpu,
     "cuda": _load_cuda,
     "triton": _load_triton,
-    "reference": lambda device: Reference(),
+    "reference": _load_reference,
 }
 
 
@@ -86,6 +94,7 @@ def resolve(name: str, device: torch.device) -> str:
         if (reason := why_not(candidate, device)) is None:
             return candidate
         reasons.append(f"{candidate}: {reason}")
+    _load_reference(device)  # which refuses a device that it cannot run on
     warnings.warn(
         f"dropmessage-kernels is on its SLOW reference path for device {device} "
         f"({'; '.join(reasons) or 'there are no kernels for it'})",
@@ -102,6 +111,13 @@ def select(name: str, device: torch.device) -> Backend:
         return LOADERS[name](device)
     except UnavailableError as error:
         raise UnavailableError(f"backend={name!r} cannot run: {error}") from None
+
+
+@functools.cache
+def select_gated(name: str, device: torch.device) -> Backend:
+    """Triton compiles a gated kernel for its terms, in half of CUDA's instructions."""
+    is_open = name == "auto" and resolve(name, device) == "cuda"
+    return select("triton" if is_open and why_not("triton", device) is None else name, device)
 
 
 def backend_problems() -> dict[str, str | None]:

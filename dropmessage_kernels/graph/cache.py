@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..library import cpu_library_for
-from ..torch_internals import is_eager
+from ..torch_internals import count_writes, is_eager
 from .edges import Edges, RawEdges
 from .form import PLAIN
 from .plan import Plan
@@ -31,6 +31,7 @@ class _Known:
     """Of one storage."""
 
     last_small: SmallEdges | None = None  # of any storage: comparing is as quick as a look-up
+    checked: Hashable = None  # see `check_once`
     is_private = False  # we made it, and no one can change it
     expanded: tuple[Hashable, Tensor, Tensor] | None = None  # see `expand_once`
 
@@ -77,6 +78,15 @@ def expand_once(
     return edge_index
 
 
+def check_once(index: Tensor, count: int, check: Callable[[Tensor, int], None]) -> None:
+    """Runs `check`, unless that has passed since autograd last saw a write to the tensor."""
+    known = _known(index)
+    state = (index.data_ptr(), index.shape, index.stride(), count_writes(index), count)
+    if known.checked != state or index.is_inference():
+        check(index, count)
+        known.checked = state
+
+
 def _same(a: Tensor | None, b: Tensor | None) -> bool:
     if a is None or b is None:
         return a is b
@@ -101,7 +111,7 @@ def copy_edges(raw: RawEdges, size: Any, topology: Topology | None = None) -> Ed
     if topology is None:
         topology, signed = copy_topology(edge_index, size, edge_id, source_id, weight)
     edges = Edges(topology, own_copy(weight), signed)
-    edges.fence.signal()
+    edges.fence.signal(edges)
     return edges
 
 

@@ -61,6 +61,11 @@ def _read_edges(
     return edges
 
 
+def _prepare(edges: Edges, forms: tuple[Form, ...]) -> None:
+    edges.prepared = [outside_inference(list_arrays, edges, form) for form in forms]
+    edges.fence.signal(edges.prepared)
+
+
 class Graph:
     """Edges that are copied and validated once, and sorted once for each form that layers use.
 
@@ -92,9 +97,21 @@ class Graph:
         )
 
     def _adopt(self, edges: Edges) -> "Graph":
-        self._plan = Plan(edges, PLAIN, *edges.topology.size, edges.edge_index.shape[1])
+        plan = Plan(edges, PLAIN, *edges.topology.size, edges.edge_index.shape[1])
+        setattr(self, "_on_gpu" if edges.edge_index.is_cuda else "_plan", plan)
         remember_address(edges)
         return self
+
+    _plan: Plan
+    _on_gpu: Plan
+
+    def __getattr__(self, name: str) -> Plan:
+        """`_plan` is the one way to a graph's arrays. On a GPU, it readies the current stream."""
+        if name != "_plan":
+            raise AttributeError(f"'Graph' object has no attribute {name!r}")
+        if not torch.compiler.is_compiling():
+            self._on_gpu.edges.fence.wait()
+        return self._on_gpu
 
     @classmethod
     def from_csr(
@@ -131,7 +148,7 @@ class Graph:
         if self.size[0] != self.size[1] or (edges.weight is not None and edges.signed):
             forms = forms[:3]
         if len(edges.prepared) < len(forms):
-            edges.prepared = [outside_inference(list_arrays, edges, form) for form in forms]
+            _prepare(edges, forms)
         if order_rows and self.device.type == "cpu":
             for csr in list(edges.topology.sorts.values()):
                 settle_order(csr)
@@ -146,7 +163,6 @@ class Graph:
         if self.size[0] != self.size[1]:
             raise ValueError(f"self-loops need a square graph, got size={self.size}")
         edges, node = self._plan.edges, torch.arange(self.size[0], device=self.device)
-        edges.fence.wait()
         present = torch.cat([edges.edge_index[0] != edges.edge_index[1], node >= 0])
         weight = edges.weight
         if weight is not None:
@@ -168,8 +184,7 @@ class Graph:
         if edges.edge_index.is_cuda:  # the CPU has no use for work lists, so they are new here
             for csr in edges.topology.sorts.values():
                 csr.work_list(HUB_EDGES)
-            forms = PREPARED[: len(edges.prepared)]
-            edges.prepared = [outside_inference(list_arrays, edges, form) for form in forms]
+            _prepare(edges, PREPARED[: len(edges.prepared)])
         return Graph.__new__(Graph)._adopt(edges)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Graph":
@@ -216,7 +231,6 @@ class Graph:
 
     def __getstate__(self) -> dict[str, Any]:
         edges = self._plan.edges
-        edges.fence.wait()
         return {  # copies, so that no pickler can move our tensors to shared memory
             "format": FORMAT_VERSION,
             "size": self.size,

@@ -1,9 +1,11 @@
 """Keeps what is derived from a graph, so that any thread and any stream may use it later."""
 
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from ..torch_internals import current_stream
 
@@ -22,28 +24,45 @@ def outside_inference(build: Callable[..., T], *args: Any) -> T:
         return build(*args)
 
 
+def _tensors(value: Any, seen: set[int]) -> Iterator[Tensor]:
+    """Those in a value, its containers and its attributes."""
+    if isinstance(value, Tensor):
+        yield value
+    elif id(value) not in seen and not isinstance(value, Fence):
+        seen.add(id(value))
+        parts = value if isinstance(value, (tuple, list, dict)) else getattr(value, "__dict__", ())
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            yield from _tensors(part, seen)
+
+
 class Fence:
-    """Orders other streams after those that built a graph's arrays, without stopping the host."""
+    """Orders other streams after those that built a graph's arrays, without stopping the host. It
+    also tells the allocator of them, which would else reuse a freed array under a queued kernel."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._on_gpu = device, device.type == "cuda"
         self._events: dict[int, torch.cuda.Event] = {}  # each building stream's last
         self._ordered: set[int] = set()  # the streams that come after all of those
+        self._arrays: dict[int, weakref.WeakValueDictionary[int, Tensor]] = {}  # by their stream
 
     def wait(self) -> None:
         """Before the current stream reads the arrays. A capture starts on an idle device."""
         if not self._on_gpu or (stream := current_stream(self.device)) in self._ordered:
             return
         if not is_capturing(self.device):
-            ordered = self._ordered
-            for event in list(self._events.values()):
-                torch.cuda.current_stream(self.device).wait_event(event)
+            ordered, current = self._ordered, torch.cuda.current_stream(self.device)
+            for builder, event in list(self._events.items()):
+                current.wait_event(event)
+                for array in list(self._arrays[builder].values()) if builder != stream else ():
+                    array.record_stream(current)
             ordered.add(stream)
 
-    def signal(self) -> None:
-        """After the current stream has been given the work of writing some."""
+    def signal(self, built: Any) -> None:
+        """After the current stream has been given the work of writing the arrays in `built`."""
         if self._on_gpu:
             stream = current_stream(self.device)
+            arrays = self._arrays.setdefault(stream, weakref.WeakValueDictionary())
+            arrays.update({id(array): array for array in _tensors(built, set())})
             self._events[stream] = torch.cuda.current_stream(self.device).record_event()
             self._ordered = {stream} if len(self._events) == 1 else set()
 
@@ -57,7 +76,7 @@ class Fence:
             return build(*args)  # only a replay fills it, so it must not be kept
         self.wait()
         value = outside_inference(build, *args)
-        self.signal()
+        self.signal(value)
         return kept.setdefault(key, value)
 
 

@@ -36,7 +36,7 @@ def _split(edges: Edges) -> tuple[bytes, list[Tensor]]:
 
 def _join(skeleton: bytes, tensors: list[Tensor]) -> Edges:
     fence = Fence(tensors[0].device)
-    fence.signal()
+    fence.signal(tensors)
 
     class Joiner(pickle.Unpickler):
         def persistent_load(self, place: Any) -> Tensor | Fence:

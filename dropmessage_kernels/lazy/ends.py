@@ -86,7 +86,9 @@ class Ends:
         if (per_node or per_source or edge_id is not None) and messages.shape[0] != self.count:
             raise ValueError(f"there are {messages.shape[0]} messages for {self.count} edges")
         if per_node:
-            mask = mask.with_thresholds(row_thresholds(mask.thresholds, self.index("source")))
+            rates: Any = mask.thresholds
+            is_checked = self._plan is not None and self._plan.sources == rates.shape[0]
+            mask = mask.with_thresholds(row_thresholds(rates, self.index("source"), is_checked))
         if not per_source:
             return mask, edge_id, None
         source = self.index("source")

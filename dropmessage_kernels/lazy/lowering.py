@@ -34,12 +34,26 @@ def on_nodes(record: Record, step: Step) -> Tensor:
     return step.nodes[0]
 
 
+def _safe_to_keep(record: Record, nodes: Tensor) -> Tensor:
+    """A gather keeps nothing for backward, so stock PyG allows `x += conv(x)`. A product that the
+    layer has just made is not worth the copy: autograd raises if that changes."""
+    if torch.compiler.is_compiling() or not record.modes[0]:
+        return nodes
+    is_product = nodes.grad_fn is not None and nodes.grad_fn.name().startswith(("Addmm", "Mm"))
+    if is_product or (nodes.is_leaf and nodes.requires_grad):
+        return nodes
+    if id(nodes) not in record.copies:
+        record.copies[id(nodes)] = nodes, nodes.clone()
+    return record.copies[id(nodes)][1]
+
+
 def _apply_to_nodes(record: Record, step: Step) -> tuple[Tensor, bool]:
     """Also whether the result has no rows that could spoil a gradient without being read."""
     parents: Any = step.parents
     for parent in parents if step.op not in _HARMLESS else []:
         if not parent.nodes[1]:
-            parent.nodes = record.ends.without_unread(parent.nodes[0], step.end), True
+            nodes = record.ends.without_unread(parent.nodes[0], step.end)
+            parent.nodes = _safe_to_keep(record, nodes) if nodes is parent.nodes[0] else nodes, True
     value = step.apply(lambda parent: parent.nodes[0], record.ends)  # type: ignore[index]
     return value, all(parent.nodes[1] for parent in parents)
 
@@ -108,7 +122,6 @@ class _Writer:
         self.tensors: list[Tensor] = []
         self.steps: list[Any] = []
         self._written: dict[int, Any] = {}
-        self._copies: dict[int, Tensor] = {}
 
     def _input(self, kind: str, tensor: Tensor) -> Any:
         for place, known in enumerate(self.tensors):
@@ -134,6 +147,11 @@ class _Writer:
         if seed is not None and not isinstance(seed, Tensor):
             seed = torch.full((1,), seed, dtype=torch.int64, device=self.record.device)
         kind = "source" if thresholds is not None and thresholds.dim() else "shared"
+        sources = self.record.ends.nodes["source"]
+        if thresholds is not None and kind == "source" and thresholds.shape[0] != sources:
+            raise ValueError(
+                f"p holds {thresholds.shape[0]} rates, but there are {sources} sources"
+            )
         rates = None if thresholds is None else self._input(kind, thresholds)
         return [self.literal(seed), self.literal(threshold), rates, self.literal(step), mode]
 
@@ -163,24 +181,14 @@ class _Writer:
             self._written[step.number] = own
         return self._written[last.number]
 
-    def _kept(self, nodes: Tensor) -> Tensor:
-        """A gather keeps nothing for backward, so stock PyG allows `x += conv(x)`. A product that
-        the layer has just made is not worth the copy: autograd raises if that changes."""
-        if torch.compiler.is_compiling() or not self.record.modes[0]:
-            return nodes
-        product = nodes.grad_fn is not None and nodes.grad_fn.name().startswith(("Addmm", "Mm"))
-        if product or (nodes.is_leaf and nodes.requires_grad):
-            return nodes
-        if id(nodes) not in self._copies:
-            self._copies[id(nodes)] = nodes.clone()
-        return self._copies[id(nodes)]
-
     def _write(self, step: Step, is_input: bool) -> Any:
         if step.rows is not None:
             return self._input("edge", step.rows)
         if is_input:
             nodes = on_nodes(self.record, step)
-            return self._input(step.end, nodes if step.parents else self._kept(nodes))
+            return self._input(
+                step.end, nodes if step.parents else _safe_to_keep(self.record, nodes)
+            )
         if step.op == "drop":
             args = [self._value(step.args[0]), *self.mask(step.args[1])]
         else:

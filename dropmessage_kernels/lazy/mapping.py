@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..backends import check_backend
 from ..backends.interface import REAL
+from ..distributed import Shard, seed_for
 from ..graph import Graph
 from ..graph.inputs import Size, read_adjacency, read_size
 from ..mask import Rate, Seed
@@ -97,7 +98,7 @@ def map_messages(
     Args:
         fn: Takes the rows of `source`, `target` and `edge`, in that order, and returns `[E, ...]`.
             It may hold parameters, `BatchNorm` and dropout.
-        graph: A `Graph`, or anything that `Graph` takes. Its weights multiply the messages.
+        graph: A `Graph`, anything that `Graph` takes, or a `Shard`. Its weights multiply them.
         source: `[sources, ...]`, or a tuple of such tensors.
         target: `[targets, ...]`, or a tuple.
         edge: `[E, ...]` in the graph's edge order, or a tuple.
@@ -119,6 +120,9 @@ def map_messages(
     check_backend(backend)
     given = {"source": source, "target": target, "edge": edge}
     listed = {name: _listed(rows, name) for name, rows in given.items()}
+    if isinstance(graph, Shard):
+        listed["source"] = [graph.gather(nodes) for nodes in listed["source"]]
+        seed, graph = seed_for(graph, seed, p, training), graph.graph
     ends, weight = _read_ends(graph, size, listed, backend)
     plan = ends.plan()
     mask = read_mask(p, training, mode, seed, step, plan.sources, ends.edge_index.device)

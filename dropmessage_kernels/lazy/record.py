@@ -90,6 +90,7 @@ class Record:
         self.indices: list[tuple[Tensor, str]] = []  # an end's index, and broadcasts of it
         self.built: list[tuple[int, str | None]] = []  # widths, and why; None if it is kept
         self.tiled = self.has_summed = False  # the latter: the function itself, by target
+        self.copies: dict[int, tuple[Tensor, Tensor]] = {}  # see lowering._safe_to_keep
         self.avoided = 0  # the bytes of values that were summed along their columns, never built
 
     def read_modes(self) -> tuple[bool, torch.dtype | None]:

@@ -67,7 +67,7 @@ def _rank(value: Any) -> int:
 
 def _column_axis(x: Step | None, dim: Any, rank: int = 0) -> int | None:
     """The dimension, if it comes after the edges'. It is then the same with the edges first."""
-    if x is None or not isinstance(dim, int):
+    if x is None or type(dim) is not int:
         return None
     rank = rank or _rank(x)
     return dim % rank if -rank <= dim < rank and dim % rank > x.axis else None

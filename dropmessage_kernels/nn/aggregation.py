@@ -65,6 +65,8 @@ def _wanted(module: Any, session: Session, x: Step, mask: Mask) -> Wanted:
     how, second = _IN_TILES[type(module)], x
     if how == "softmax" and (isinstance(module.t, Tensor) or module.t != 1):
         second = session.step("mul", x, module.t)
+    if how == "softmax" and (dtype := session.step("exp", second).dtype) != x.dtype:
+        x, second = session.step("cast", x, dtype), session.step("cast", second, dtype)  # autocast
     if getattr(module, "var_aggr", module).semi_grad:
         second = session.step("detach", second)
     return Wanted(how, [x, second])

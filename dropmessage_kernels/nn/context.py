@@ -61,6 +61,7 @@ class _Context(threading.local):
         self.known: tuple[KnownEdges, ...] = ()
         self.replay: Replay | None = None
         self.log: list[Sent] | None = None
+        self.on_shard: Any = None  # see sharded.py
         self.visit: Any = None  # see memos.py
 
 

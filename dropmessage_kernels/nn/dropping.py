@@ -127,7 +127,9 @@ class Dropping(KeepsOurPropagate, torch.nn.Module):
             context.visit.count(self, drops)
         if not drops:  # rates for the training graph need not fit the one evaluated on
             return KEEP_ALL
-        if seed is None and context.replay is not None:
+        if seed is None and context.on_shard is not None:
+            seed = context.on_shard.shard.shared_seed()
+        elif seed is None and context.replay is not None:
             seed = context.replay.next_seed(self, device)
         return read_mask(self._rate, True, self.drop_mode, seed, 0, sources, device)
 

@@ -16,6 +16,7 @@ from ..torch_internals import is_under_dynamo, never_compiled
 from .context import KnownEdges, Replay, context, setting
 from .dropping import Dropping
 from .memos import Visit
+from .sharded import OnShard
 
 _NO_WEIGHTS = ("size", "batch", "return_attention_weights")
 
@@ -24,10 +25,6 @@ def _open(layer: Any, value: Any, known: list[KnownEdges]) -> Any:
     """A heterogeneous layer takes a dict of graphs."""
     if isinstance(value, dict) and any(isinstance(graph, Graph) for graph in value.values()):
         return {key: _open(layer, graph, known) for key, graph in value.items()}
-    if isinstance(value, Shard):
-        raise NotImplementedError(
-            f"{type(layer).__name__} cannot run on a Shard; only the classes of dm.nn can"
-        )
     if not isinstance(value, Graph):
         return value
     edges = value._plan.edges
@@ -75,6 +72,16 @@ def wrap_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
         else:
             kwargs["edge_weight"] = weight
 
+    @never_compiled
+    def on_shard(layer: Any, shard: Shard, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        watch = OnShard(layer, shard)
+        args = [watch.edge_index if value is shard else value for value in args]
+        kwargs = {name: watch.edge_index if v is shard else v for name, v in kwargs.items()}
+        if (weight := shard.graph._plan.edges.weight) is not None:
+            weigh(layer, weight, args, kwargs)
+        with setting("on_shard", watch), watch:
+            return _visit(forward, layer, args, kwargs)
+
     @functools.wraps(forward)
     def converted_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         run, opens = _visit, False
@@ -84,6 +91,9 @@ def wrap_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
             opens = opens or isinstance(value, (Graph, Shard, dict))
         if not opens:
             return run(forward, self, args, kwargs)
+        shards = [value for value in (*args, *kwargs.values()) if isinstance(value, Shard)]
+        if shards:
+            return on_shard(self, shards[0], list(args), kwargs)
         known: list[KnownEdges] = []
         positional = [_open(self, value, known) for value in args]
         keywords = {name: _open(self, value, known) for name, value in kwargs.items()}
@@ -111,7 +121,7 @@ def other_forward(layer: Any, seed: Seed, *args: Any) -> Any:
 
 @never_compiled
 def _uncompiled(layer: Any, seed: Seed, *args: Any) -> Any:
-    ours = next(kind for kind in type(layer).__mro__ if Dropping in kind.__bases__)
+    ours: Any = next(kind for kind in type(layer).__mro__ if Dropping in kind.__bases__)
     return ours.forward(layer, *args, seed=seed)
 
 

@@ -109,7 +109,7 @@ class GATConv(Dropping, pyg.GATConv):
         listed = alpha = None
         needs_weights = return_attention_weights or (self.training and self.dropout > 0)
         if hop.reduce == "sum" and edge_attr is None and not needs_weights:
-            out = send(hop, Attended(sent, score_src, score_dst))
+            out = send(hop, Attended(promoted(sent, score_src.dtype), score_src, score_dst))
         else:
             # Leaving out the replaced self-loops is a read, and a shape that no tracer knows.
             compact = return_attention_weights or hop.reduce is None or (sent.is_cpu and is_eager())

@@ -12,7 +12,7 @@ from torch_geometric.typing import OptTensor
 from ..backends.interface import real_dtype
 from ..graph.inputs import is_sparse_class
 from ..mask import Seed
-from ..torch_internals import is_eager
+from ..torch_internals import is_eager, is_under_dynamo
 from .aggregation import is_plain
 from .dropping import Dropping
 from .entry import other_forward
@@ -54,7 +54,7 @@ def normalised_hop(
             "use SAGEConv or GraphConv"
         )
     reduce = shortcut(layer, x, graph, None if layer.normalize else weight)
-    if reduce == OTHER and not isinstance(layer, DAGNN):
+    if reduce == OTHER and (is_under_dynamo() or not isinstance(layer, DAGNN)):  # PyG has no DAGNN
         return OTHER, None
     fill = (2.0 if layer.__dict__.get("improved") else 1.0) if layer.add_self_loops else None
     is_raw = layer.normalize
@@ -221,6 +221,8 @@ class DAGNN(Dropping, pyg.MessagePassing):
         self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None, seed: Seed = None
     ) -> Tensor:
         hop, _ = normalised_hop(self, x, edge_index, edge_weight, seed)
+        if hop is OTHER:
+            return other_forward(self, seed, x, edge_index, edge_weight)
         out = self.gate(x).sigmoid() * x
         for step in range(self.K):
             x = send(hop.at_step(step), x)

@@ -4,6 +4,7 @@ A layer's cache of node features, such as SGConv's, is known by its name, and is
 other attribute is watched: a later call that reads it in the place of running a layer raises.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -40,8 +41,9 @@ def cache_names(layer: Any) -> tuple[str, ...]:
 
 
 def _features(value: Any) -> list[Tensor]:
-    entries = list(value.values()) if isinstance(value, dict) else value
-    entries = entries[-_NEWEST:] if isinstance(entries, (list, tuple)) else [entries]
+    if isinstance(value, dict) and not torch.compiler.is_compiling():
+        value = [*itertools.islice(reversed(value.values()), _NEWEST)][::-1]
+    entries = value[-_NEWEST:] if isinstance(value, (list, tuple)) else [value]
     return [
         t
         for t in entries

@@ -92,6 +92,8 @@ class FirstGraph:
         if isinstance(plan.edges, RawEdges) and is_eager():
             plan = plan_for(plan.edges, rows, rows).in_form(plan.form)
             self.graph = self.graph.with_edges(plan, self.graph.weight)
+        if x.is_cuda and not isinstance(plan.edges, RawEdges) and not torch.compiler.is_compiling():
+            plan.edges.fence.wait()
         return self.graph
 
     def __iter__(self) -> Iterator[Tensor]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..backends import select
+from ..backends import select_gated
 from ..backends.interface import Call, Gated, Messages, SlotTerms
 from ..library import empty
 from .dispatch import run
@@ -84,7 +84,9 @@ class GatedSum(Primitive):
         if m.positions == 0 or (to == "edge" and m.csr.has_gaps):
             out.zero_()
         if m.positions and out.numel():
-            select(call.backend, m.device).gated(m, terms, "edges" if to == "edge" else "rows", out)
+            select_gated(call.backend, m.device).gated(
+                m, terms, "edges" if to == "edge" else "rows", out
+            )
         return out
 
     @staticmethod
@@ -133,7 +135,7 @@ class GatedDot(Primitive):
         terms = Gated(_by_slot(m, value), _by_slot(m, gate), _by_slot(m, other), *gate[3:])
         out = per_edge_output(m, _any(value), by_head)
         if m.positions and m.width:
-            select(call.backend, m.device).gated(m, terms, "dots", out)
+            select_gated(call.backend, m.device).gated(m, terms, "dots", out)
         return out
 
     @staticmethod

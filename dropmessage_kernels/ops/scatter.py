@@ -9,30 +9,44 @@ from torch import Tensor
 
 from ..backends import check_backend
 from ..backends.interface import Call
-from ..graph.cache import diagonal_plan, plan_for
+from ..graph.cache import check_once, diagonal_plan, plan_for
 from ..graph.edges import RawEdges
 from ..graph.inputs import FLOAT_DTYPES, INDEX_DTYPES, check_ids, check_tensor, read_count
+from ..graph.streams import is_capturing
 from ..graph.topology import LIMIT, check_count
 from ..mask import PER_SOURCE_MODES, Mask, Rate, Rates, Seed
+from ..torch_internals import is_recorded
 from .arguments import check_reduce, check_width, read_mask
 from .message import reduce_messages
 from .traced import define
 
 
-def _row_thresholds(thresholds: Tensor, source: Tensor) -> Tensor:
-    outside = (source < 0) | (source >= len(thresholds))
-    if outside.any():
+def _check_sources(source: Tensor, rates: int) -> None:
+    if (outside := (source < 0) | (source >= rates)).any():
         raise IndexError(
-            f"source holds the index {int(source[outside][0])}, but p has {len(thresholds)} rates"
+            f"source holds the index {int(source[outside][0])}, but p has {rates} rates"
         )
+
+
+def _checked_thresholds(thresholds: Tensor, source: Tensor) -> Tensor:
+    _check_sources(source, len(thresholds))
     return thresholds[source]
 
 
-row_thresholds = define(
+_thresholds_op = define(
     "row_thresholds(Tensor thresholds, Tensor source) -> Tensor",
-    _row_thresholds,
+    _checked_thresholds,
     lambda thresholds, source: thresholds.new_empty(source.shape),
 )
+
+
+def row_thresholds(thresholds: Tensor, source: Tensor, is_checked: bool = False) -> Tensor:
+    """Each row's source's. On a GPU, checking an unchanged `source` waits only the first time."""
+    if source.is_cpu or is_recorded() or not len(thresholds):
+        return _thresholds_op(thresholds, source)
+    if not (is_checked or is_capturing(source.device)):
+        check_once(source, len(thresholds), _check_sources)
+    return thresholds[source.clamp(0, len(thresholds) - 1)]  # a write may have gone unseen
 
 
 def _as_rows(messages: Tensor, source: Tensor | None, edge_id: Tensor | None) -> Tensor:
@@ -56,7 +70,7 @@ def _read_row_mask(
         need = "one rate for each node" if per_node else f"mode={mode!r}"
         raise ValueError(f"{need} needs source=, the node that each row comes from")
     mask = read_mask(p, training, mode, seed, step, None, rows.device)
-    if per_node and training:
+    if per_node and mask.thresholds is not None and source is not None:
         return mask.with_thresholds(row_thresholds(mask.thresholds, source))
     return mask
 

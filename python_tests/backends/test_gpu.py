@@ -9,6 +9,8 @@ import warnings
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import dropmessage_kernels as dm
 from dropmessage_kernels import backends
@@ -181,7 +183,8 @@ def test_a_new_graph_waits_once(backend, name):
 
 
 @on_gpu
-def test_the_seed_costs_no_launch(backend):
+def test_the_seed_costs_no_launch(backend, monkeypatch):
+    monkeypatch.undo()  # of the poisoned outputs, whose fill is a launch
     graph = dm.Graph(torch.arange(50, device="cuda").repeat(2, 1), 50).prepare()
     x = torch.ones(50, 16, device="cuda")
     torch.manual_seed(5)
@@ -195,6 +198,48 @@ def test_the_seed_costs_no_launch(backend):
     assert "gather_reduce_kernel" in launch.name
     assert again.equal(first)
     assert not again.equal(second)
+
+
+@on_gpu
+def test_a_prefetched_graph_may_be_dropped_while_its_kernel_is_queued(backend):
+    host, side = dm.Graph(torch.randint(5000, (2, 50_000)), 5000).prepare(), torch.cuda.Stream()
+    x, busy = torch.randn(5000, 8, device="cuda"), torch.eye(8192, device="cuda")
+    with torch.cuda.stream(side):
+        graph = host.to("cuda")
+    expected = dm.drop_message(x, graph, p=0.0, backend=backend)
+    torch.cuda.synchronize()
+    for _ in range(100):
+        busy = busy @ busy
+    out = dm.drop_message(x, graph, p=0.0, backend=backend)
+    del graph
+    with torch.cuda.stream(side):
+        next_batch = [torch.zeros(50_000, dtype=torch.int32, device="cuda") for _ in range(100)]
+    torch.cuda.synchronize()
+    del next_batch
+    assert out.equal(expected)
+
+
+@on_gpu
+def test_a_checkpoint_sees_the_mask_that_forward_drew_under_a_mode(backend):
+    graph = dm.Graph(torch.arange(50, device="cuda").repeat(2, 1))
+    x = torch.ones(50, 16, device="cuda", requires_grad=True)
+    with FlopCounterMode(display=False):
+        out = checkpoint(
+            lambda x: dm.drop_message(x, graph, backend=backend), x, use_reentrant=True
+        )
+    out.sum().backward()
+    assert x.grad.equal(out)
+
+
+def test_auto_takes_tritons_gated_kernels_and_refuses_mps(monkeypatch):
+    for name in ("cuda", "triton"):
+        monkeypatch.setitem(backends.LOADERS, name, lambda _, name=name: name)
+    card = torch.device("cuda", 99)  # one that nothing has been cached for
+    chosen = [backends.select_gated(name, card) for name in ("auto", "cuda")]
+    assert [backends.select("auto", card), *chosen] == ["cuda", "triton", "cuda"]
+    for name in ("auto", "reference"):
+        with pytest.raises(RuntimeError, match="MPS has no float64"):
+            backends.select(name, torch.device("mps"))
 
 
 @on_gpu

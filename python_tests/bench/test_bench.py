@@ -1,6 +1,7 @@
 """The benchmarks run, at a tiny size. Nothing here looks at a time."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -59,3 +60,13 @@ def test_a_failed_stage_does_not_stop_the_others(tmp_path):
     ]
     assert [outcome.split()[0] for outcome in outcomes] == ["failed", "did", "ran", "passed"]
     assert "hello" in (tmp_path / "log.txt").read_text()
+
+
+def test_the_check_on_a_gpu_has_every_file_with_gpu_tests(pytestconfig):
+    tests = pytestconfig.rootpath / "python_tests"
+    marks = re.compile(r"mark\.gpu|def test_\w+\([^)]*\b(device|target|build)\b[,)]")
+    found = [
+        str(p.relative_to(tests)) for p in tests.rglob("test_*.py") if marks.search(p.read_text())
+    ]
+    assert len(found) > 8
+    assert [name for name in found if not name.startswith(gpu_check.GPU_TESTS)] == []

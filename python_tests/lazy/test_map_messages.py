@@ -13,8 +13,7 @@ import dropmessage_kernels as dm
 from examples import mesh_graph_net
 
 from .. import oracle
-from ..cases import MODES, REDUCTIONS
-from ..nn.test_zoo import Allocations
+from ..cases import MODES, REDUCTIONS, Allocations
 
 pytestmark = [
     pytest.mark.filterwarnings("error:.*builds its message matrix"),
@@ -190,12 +189,17 @@ def test_aggregations_over_a_hub_with_ties(aggr, options):
     assert_close(*[with_gradients(m((x, y), edge_index), [x, y], m) for m in (ours, stock)])
 
 
-def test_the_nodes_may_change_before_backward():
+@pytest.mark.parametrize(
+    "fn",
+    [lambda j, i, e: (j, i, e), lambda j, i, e: (j + 0 * i, i, e)],
+    ids=["on nodes", "in tiles"],
+)
+def test_the_nodes_may_change_before_backward(fn):
     edge_index, rows, mlp = case()
-    expected = with_gradients(built(mlp, edge_index, rows), rows, mlp)
-    source = rows[0] * 1
+    edge_index[0, 0] = SOURCES - 1  # all are read
+    expected, source = with_gradients(built(mlp, edge_index, rows), rows, mlp), rows[0] * 1
     out = dm.map_messages(
-        lambda j, i, e: mlp(torch.cat([j + 0 * i, i, e], 1)),
+        lambda *parts: mlp(torch.cat(fn(*parts), 1)),
         edge_index,
         source=source,
         target=rows[1],

@@ -196,6 +196,7 @@ HAZARDS = {
     "changes the nodes": changes_the_nodes,
     "changes an operand": changes_an_operand,
     "used twice": lambda m, j, i, e, w: j * j.sin().mean(0),
+    "all elements": lambda m, j, i, e, w: j * i.std(True),
     "no grad": gathers_without_grad,
     "a Function": lambda m, j, i, e, w: Reversed.apply(j),
     "a checkpoint": lambda m, j, i, e, w: checkpoint(torch.sin, j * 2, use_reentrant=False),

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 
 import dropmessage_kernels as dm
@@ -271,4 +272,24 @@ def test_an_unsupported_version_is_refused(package, version, message):
     assert (
         message
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )
+
+
+class Residual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = pyg.GCNConv(WIDTH, WIDTH), pyg.CGConv(WIDTH)
+
+    def forward(self, x, edge_index):
+        x = x + checkpoint(self.first, x, edge_index, use_reentrant=False)
+        return self.second(x, edge_index)
+
+
+def test_a_model_with_our_hooks_compiles_whole():
+    (_, _, x, edges), stock = case("GCN"), Residual()
+    torch.compiler.reset()
+    ours = dm.convert(copy.deepcopy(stock), verbose=False)
+    assert_same(
+        step(torch.compile(ours, backend="aot_eager", fullgraph=True), x, edges),
+        step(stock, x, edges),
     )

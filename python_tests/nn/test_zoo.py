@@ -6,12 +6,12 @@ import warnings
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch_geometric.utils import add_self_loops, degree
 
 import dropmessage_kernels as dm
 
+from ..cases import Allocations
 from . import zoo
 
 pytestmark = [
@@ -27,7 +27,11 @@ def run(layer, inputs, function=None):
     function = layer if function is None else function
     outs = [out for out in tree_leaves(function(**inputs)) if torch.is_tensor(out)]
     leaves = [t for t in (*tree_leaves(inputs), *layer.parameters()) if t.requires_grad]
-    losses = [(o.flatten() * torch.arange(o.numel()).cos()).sum() for o in outs if o.requires_grad]
+    losses = [
+        (o.flatten() * torch.arange(o.numel(), device=o.device).cos()).sum()
+        for o in outs
+        if o.requires_grad
+    ]
     return outs, losses and torch.autograd.grad(sum(losses), leaves, materialize_grads=True)
 
 
@@ -90,24 +94,6 @@ class Bonds(Tutorial):
 
     def update(self, aggr_out):
         return aggr_out
-
-
-class Allocations(TorchDispatchMode):
-    """The sizes of the float tensors that operations return in memory of their own."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        out = op(*args, **kwargs or {})
-        given = [t for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
-        for made in filter(torch.is_tensor, tree_leaves(out)):
-            if made.is_floating_point() and made.layout == torch.strided:
-                self.sizes += [made.numel()] * (
-                    not any(torch._C._is_alias_of(made, t) for t in given)
-                )
-        return out
 
 
 MUST_FUSE = [

@@ -118,6 +118,20 @@ def test_a_fresh_graph_is_read_once(count_work, hubs, most):
     assert count_work(lambda: step(edge_index))[:2] == (1, 2)  # now to compare it
 
 
+def test_two_layers_share_the_planning_of_a_fresh_graph(count_work):
+    edge_index, x = torch.randint(40, (2, 900)), torch.ones(40, 8, requires_grad=True)
+
+    def step(graph):
+        out = x
+        for _ in range(2):
+            out = dm.drop_message(out, graph, reduce="mean", backend="emulated-cuda")
+        out.backward(x.detach())
+
+    reads, kernels, operations = count_work(lambda: step(dm.Graph(edge_index, 40)))
+    assert (reads, kernels) == (1, 4)
+    assert operations <= 40
+
+
 def test_weights_add_no_read(count_work):
     assert count_work(lambda: hop(torch.rand(900))(torch.randint(40, (2, 900))))[:2] == (1, 2)
 
@@ -139,7 +153,7 @@ def test_other_streams_wait_for_an_event_and_the_host_does_not(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     fence, kept = streams.Fence(torch.device("cuda", 0)), {}
     for now.stream, key in [(1, "a"), (1, "b"), (2, "a"), (2, "a"), (2, "c"), (1, "c")]:
-        fence.keep(kept, key, object)
+        fence.keep(kept, key, tuple)
         fence.wait()
     assert log[0] == (2, "event of 1")
     assert (1, "event of 2") in log

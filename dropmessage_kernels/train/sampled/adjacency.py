@@ -105,9 +105,11 @@ class Adjacency:
 
         edges, taken = edges.clamp(min=1), taken.clamp(min=1)
         length, strata = edges.index_select(0, row), taken.index_select(0, row)
-        low, high = stratum * length // strata, (stratum + 1) * length // strata
-        turn = torch.randint_like(edges, 2**62) % edges
-        place = low + torch.randint_like(low, 2**62) % (high - low) + turn.index_select(0, row)
+        place = stratum
+        if fanout >= 0:
+            low, high = stratum * length // strata, (stratum + 1) * length // strata
+            turn = torch.randint_like(edges, 2**62) % edges
+            place = low + torch.randint_like(low, 2**62) % (high - low) + turn.index_select(0, row)
         position = place % length + (start + 1).index_select(0, row)
         position[ptr[:-1]] = start
 

@@ -1,0 +1,157 @@
+"""The Python that a GPU would run, on the stand-in. test_card.py gives it a process."""
+
+import copy
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map
+
+import dropmessage_kernels as dm
+from dropmessage_kernels.cli import main
+from dropmessage_kernels.train.sampled.adjacency import Adjacency
+
+from ..nn import zoo
+from ..nn.test_zoo import run
+from .stand_in import EVENTS, card, on_stream
+
+EDGES = torch.randint(20, (2, 100), generator=torch.Generator().manual_seed(0))
+
+
+def moved(values, device="cuda"):
+    def move(t):
+        return t.detach().to(device).requires_grad_(t.requires_grad) if torch.is_tensor(t) else t
+
+    return tree_map(move, values)
+
+
+def test_the_ops():
+    x, score = torch.randn(20, 2, 4, requires_grad=True), torch.randn(20, 2)
+
+    def each(x, edges, score, rates):
+        graph, rows = dm.Graph(edges, 20).prepare(), x[edges[0]]
+        outs = [
+            dm.drop_message(x, graph, p=rates, reduce="mean", seed=1),
+            dm.drop_message(x, edges, reduce="max", seed=1),
+            dm.drop_attention(x, graph, score, score, seed=1),
+            dm.drop_scatter(rows, edges[1], 20, rates, source=edges[0], seed=1),
+            dm.map_messages(
+                lambda j, i: (j * i).tanh(), graph, source=x, target=x, p=rates, seed=1
+            ),
+            dm.edge_dot(x, x, graph),
+        ]
+        return outs, torch.autograd.grad(outs, x, outs)
+
+    rates = dm.Rates(torch.rand(20) / 2)
+    expected = each(x, EDGES, score, rates)
+    with card():
+        found = moved(each(*moved((x, EDGES, score)), rates.to("cuda")), "cpu")
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name for name in zoo.CLASSES if name not in (*zoo.NEEDS, "MeshCNNConv", "GatedGraphConv")],
+)
+def test_every_layer(name):
+    """MeshCNNConv allocates on the host, and a GRU on CUDA has an op that the host lacks."""
+    layer, inputs = dm.convert(zoo.make_layer(name), 0.3, verbose=False), zoo.make_inputs(name)
+    with dm.set_tile_bytes(1024):
+        expected = run(layer, inputs)
+        with card():
+            found = moved(run(layer.to("cuda"), moved(inputs)), "cpu")
+    assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+USES = {
+    "edge_index": lambda graph, x: graph.edge_index,
+    "edge_weight": lambda graph, x: graph.edge_weight,
+    "prepare": lambda graph, x: graph.prepare(),
+    "diversity_rates": lambda graph, x: dm.diversity_rates(graph, 8),
+    "GATv2": lambda graph, x: dm.convert(pyg.GATv2Conv(8, 8).to("cuda"), 0.2)(x, graph),
+    "GAT": lambda graph, x: dm.nn.GATConv(8, 8, dropout=0.2).to("cuda")(x, graph),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_another_stream_waits_for_a_graph_and_keeps_its_memory(name):
+    host = dm.Graph(EDGES, 20, edge_weight=torch.ones(100)).prepare()
+    with card():
+        with on_stream(7):
+            graph = host.to("cuda", non_blocking=True)
+            edges = graph._plan.edges
+        EVENTS.clear()
+        USES[name](graph, torch.ones(20, 8).to("cuda"))
+    assert EVENTS[0] == ("waited", 0, 7)
+    arrays = [edges.edge_index, edges.weight, *[a for form in edges.prepared for a in form]]
+    assert {("recorded", 0, id(array)) for array in arrays} <= set(EVENTS)
+
+
+def test_rates_are_read_once():
+    rates = dm.Rates(torch.rand(20))
+    with card():
+        rows, source, rates = torch.ones(100, 4).to("cuda"), EDGES[0].to("cuda"), rates.to("cuda")
+        dm.drop_rows(rows, rates, source=source)
+        EVENTS.clear()
+        dm.drop_rows(rows, rates, source=source)
+        assert not EVENTS
+        source[3] = 20
+        with pytest.raises(IndexError, match="the index 20"):
+            dm.drop_rows(rows, rates, source=source)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pyg.GATConv(8, 8), lambda: pyg.GCNConv(8, 8), lambda: pyg.SAGEConv(8, 8),
+        lambda: pyg.GATv2Conv(8, 8), lambda: pyg.SimpleConv("softmax"), lambda: pyg.CGConv(8),
+    ],
+)  # fmt: skip
+def test_autocast_gives_pygs_dtype(make):
+    stock = make().bfloat16()
+    ours = dm.convert(copy.deepcopy(stock), verbose=False)
+    with card(), torch.autocast("cuda", torch.bfloat16):
+        inputs = moved((torch.ones(20, 8).bfloat16(), EDGES))
+        assert ours.to("cuda")(*inputs).dtype == stock.to("cuda")(*inputs).dtype
+
+
+def test_whole_neighbourhoods_draw_nothing():
+    with card():
+        adjacency, state = Adjacency(EDGES, 20, device="cuda"), torch.get_rng_state()
+        adjacency.sample(torch.arange(5).to("cuda"), -1)
+    assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--batch-size", "64", "--fanout", "3"], ["--drop", "edge"]], ids=str
+)
+def test_the_trainer(arrays, tmp_path, options):
+    with card():
+        main(
+            [
+                "train",
+                "--dataset",
+                str(arrays),
+                "--epochs",
+                "2",
+                "--device",
+                "cuda",
+                "--out",
+                str(tmp_path),
+                *options,
+            ]
+        )
+    assert (tmp_path / "model.pt").exists()
+
+
+def test_a_shard_whose_edges_came_from_the_host():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    with card():
+        shard = dm.distributed.Shard(EDGES, 20, device="cuda")
+        part = shard.select_edges((torch.arange(100) < 40).to("cuda"))
+        assert part.graph.num_edges == 40
+        assert dm.drop_message(torch.ones(20, 4).to("cuda"), part.graph).is_cuda
+    torch.distributed.destroy_process_group()
