@@ -73,13 +73,16 @@ def bench_steps(race: Race, load: Load, device: torch.device, pytestconfig: Any,
     options = {"cached": True} if name == "GCN" else {}
     stock = getattr(pyg, name)(INPUTS, 256, 3, CLASSES, norm="batch_norm", **options).to(device)
     models = {"fused": dm.convert(copy.deepcopy(stock), P, verbose=False), "no dropout": stock}
+    copies = copy.deepcopy(models)  # now, since torch cannot copy a cached CSR matrix
     with torch.no_grad():
-        actual, expected = (model.eval()(x, adj_t) for model in models.values())
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+        # This also fills the caches, without which stock GCN does not compile on a CSR matrix.
+        for pair in (models, copies):
+            actual, expected = (model.eval()(x, adj_t) for model in pair.values())
+            torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
     torch.compiler.reset()
     backend = "inductor" if pytestconfig.getoption("shrink") == 1 else "eager"
-    for label, model in list(models.items()):
-        models[f"{label}, compiled"] = torch.compile(copy.deepcopy(model), backend=backend)
+    for label, model in copies.items():
+        models[f"{label}, compiled"] = torch.compile(model, backend=backend)
     steps = {label: _trainer(model, x, adj_t, y) for label, model in models.items()}
     for step in steps.values():
         step()
