@@ -22,8 +22,9 @@ from ..ops.arguments import read_mask
 from ..torch_internals import exporter
 from . import memos, released
 from .context import Replay, context
-from .propagation import known_edges, run_stages
+from .propagation import known_edges
 from .pyg_internals import KeepsOurPropagate, wrap_reversible_blocks
+from .staging import run_stages
 
 OWN_ATTRIBUTES = (
     "message_dropout", "drop_mode", "backend", "_rate", "_warned", "_hands_back", "_stores",
