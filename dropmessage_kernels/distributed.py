@@ -185,7 +185,8 @@ class Shard:
     def survey_loops(self) -> tuple[int, Tensor]:
         """The whole graph's number of edges, and the sorted ids of its self-loops."""
         if self._loops is None:
-            own, found = self.graph._plan.edges, [None] * dist.get_world_size(self.group)
+            own = self.graph._plan.edges
+            found: list[Any] = [None] * dist.get_world_size(self.group)
             loops = own.edge_id[own.edge_index[0] == own.edge_index[1]].cpu()
             dist.all_gather_object(found, (self.graph.num_edges, loops), self.group)
             counts, ids = zip(*found, strict=True)

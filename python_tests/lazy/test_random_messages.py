@@ -1,7 +1,7 @@
 """Random `message` functions, on inputs that show a digit lost or an unread row touched.
 
-The truth is stock PyG in float64. The converted layer may be off by a small multiple of what stock
-PyG is off by at the same precision.
+The truth is stock PyG in float64. The converted layer may be off by twice what stock PyG is off by
+at the same precision. Where terms cancel, that depends on the edges' order, so stock runs on three.
 """
 
 import copy
@@ -65,12 +65,12 @@ class Random(pyg.MessagePassing):
         return values[-1]
 
 
-def results(layer, inputs, dtype, autocast=False):
+def results(layer, inputs, dtype, autocast=False, order=slice(None)):
     """The output, and the gradients of the inputs and of the parameters that have been made."""
     x, e, w = (t.to(dtype).requires_grad_() for t in inputs[1:])
     torch.manual_seed(1)  # for the lazy parameters
     with torch.autocast("cpu", enabled=autocast):
-        out = layer(x, inputs[0], e, w)
+        out = layer(x, inputs[0][:, order], e[order], w[order])
     made = [p for p in layer.parameters() if not torch.nn.parameter.is_lazy(p)]
     grad = torch.arange(out.numel()).cos().view_as(out).to(out.dtype)
     return [out, *torch.autograd.grad(out, [x, e, w, *made], grad, materialize_grads=True)]
@@ -92,15 +92,19 @@ def test_it_keeps_what_stock_keeps(seed, precision):
     dtype, offset, autocast = PRECISIONS[precision]
     stock, inputs = Random(seed, offset > 0).to(dtype), inputs_for(dtype, offset)
     ours = dm.convert(copy.deepcopy(stock), 0.0, verbose=False)
-    expected = results(stock, inputs, dtype, autocast)
+    orders = (slice(None), inputs[0][1].argsort(stable=True), torch.randperm(EDGES))
+    expected = zip(
+        *[results(stock, inputs, dtype, autocast, order) for order in orders], strict=True
+    )
     with dm.set_tile_bytes(8 * WIDTH * dtype.itemsize):
         actual = results(ours, inputs, dtype, autocast)
     truth = results(copy.deepcopy(stock).double(), inputs, torch.float64)
     rounding = torch.finfo(torch.bfloat16 if autocast else dtype).eps
     rounding = max(rounding, 1e-7)  # one of the steps goes through float32
     for place, (got, want, true) in enumerate(zip(actual, expected, truth, strict=True)):
-        assert got.dtype == want.dtype
-        allowed = 3 * (want - true).abs().max() + 8 * rounding * true.abs().max().clamp(min=1)
+        assert got.dtype == want[0].dtype
+        error = (torch.stack(want) - true).abs().max()
+        allowed = 2 * error + 8 * rounding * true.abs().max().clamp(min=1)
         assert allowed.isfinite(), "the case itself overflows"
         assert (got - true).abs().max() <= allowed, f"result {place}"
 
