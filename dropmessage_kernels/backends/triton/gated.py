@@ -18,14 +18,19 @@ def add_up(
     node: tl.tensor, row: tl.tensor, place: tl.tensor, column: tl.tensor, width: tl.tensor,
     REAL: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One block of the sum of those terms that are there."""
+    """One block of the sum of those terms that are there.
+
+    The first is not added to 0: the compiler would keep that addition, since it changes -0.
+    """
     total, room = tl.zeros((column.shape[0], BLOCK), REAL), width - column
     if of_node is not None:
-        total += load_block(of_node + column + offset(node, width), room, VECTOR).to(REAL)
+        total = load_block(of_node + column + offset(node, width), room, VECTOR).to(REAL)
     if of_row is not None:
-        total += load_block(of_row + column + offset(row, width), room, VECTOR).to(REAL)
+        term = load_block(of_row + column + offset(row, width), room, VECTOR).to(REAL)
+        total = term if of_node is None else total + term
     if of_edge is not None:
-        total += load_block(of_edge + column + offset(place, width), room, VECTOR).to(REAL)
+        term = load_block(of_edge + column + offset(place, width), room, VECTOR).to(REAL)
+        total = term if of_node is None and of_row is None else total + term
     return total
 
 
