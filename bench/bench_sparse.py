@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import dropmessage_kernels as dm
-from dropmessage_kernels.train.data import NodeData
-from dropmessage_kernels.train.datasets import load_dataset
+from dropmessage_kernels.train.data.datasets import load_dataset
+from dropmessage_kernels.train.data.record import NodeData
+from dropmessage_kernels.train.defaults import settings_for
 from dropmessage_kernels.train.generated import communities
-from dropmessage_kernels.train.models import build_model
-from dropmessage_kernels.train.settings import settings_for
+from dropmessage_kernels.train.model import build_model
 from dropmessage_kernels.train.tasks import NodeTask
 
 from .bench_cpu import _cpu_only  # noqa: F401
@@ -40,7 +40,7 @@ def bench_epoch(race: Race, cora: NodeData, model: str, threads: int | None) -> 
     machine(race.device)  # which is described with all its threads
     torch.set_num_threads(threads or every)
     task = NodeTask(cora, settings, seed=0)
-    network = build_model(task.inputs, task.outputs, settings, task.rate)
+    network = build_model(cora.x.shape[1], task.outputs, settings, task.rate)
     optimiser = torch.optim.Adam(network.parameters(), settings.lr, fused=True)
     inputs, outs = {"sparse": task.x, "dense": task.x.dense}, []
     for x in inputs.values():

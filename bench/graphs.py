@@ -56,8 +56,8 @@ def _read(name: str, folder: Path) -> Tensor:
     if (path := folder / REAL[name][2]).suffix == ".npz":
         return torch.from_numpy(np.load(path)["edge_index"]).long()
     # Needs pandas and scikit-learn, which a bare GPU machine may lack.
-    from dropmessage_kernels.train.data import Molecules
-    from dropmessage_kernels.train.datasets import load_dataset
+    from dropmessage_kernels.train.data.datasets import load_dataset
+    from dropmessage_kernels.train.data.record import Molecules
 
     data = load_dataset("ogbg-molhiv" if name == "molecules" else name, folder)
     if isinstance(data, Molecules):

@@ -9,6 +9,7 @@ import functools
 import io
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,15 +19,16 @@ import torch
 from pyarrow import csv
 from tabulate import tabulate
 
+from dropmessage_kernels.train.config import Config
+from dropmessage_kernels.train.data.own_graph import load_own_graph
 from dropmessage_kernels.train.generated import power_law_edges
 from dropmessage_kernels.train.measure import seconds
-from dropmessage_kernels.train.options import add_train, count
-from dropmessage_kernels.train.own_graph import load_own_graph
+from dropmessage_kernels.train.options import count
 
 EDGES_A_NODE = 10
 
 
-def write_tables(folder: Path, edges: int, suffix: str, features: int = 2) -> list[str]:
+def write_tables(folder: Path, edges: int, suffix: str, features: int = 2) -> dict[str, Any]:
     """A generated graph whose ids are like "acct-3f0a9c41d2". Gives the options that name it."""
     rng, nodes = np.random.default_rng(0), edges // EDGES_A_NODE
     ids = pa.array([f"acct-{number:010x}" for number in rng.choice(2**40, nodes, replace=False)])
@@ -42,7 +44,7 @@ def write_tables(folder: Path, edges: int, suffix: str, features: int = 2) -> li
             csv.write_csv(table, folder / f"{name}.csv", plain)
         else:
             pq.write_table(table, folder / f"{name}.parquet")
-    return ["--label=y", *(f"--{name}={folder / name}.{suffix}" for name in tables)]
+    return {"label": "y"} | {name: folder / f"{name}.{suffix}" for name in tables}
 
 
 def with_pyarrow(path: Path) -> None:
@@ -51,11 +53,10 @@ def with_pyarrow(path: Path) -> None:
     pc.dictionary_encode(pa.chunked_array(table["source"].chunks + table["target"].chunks))
 
 
-def with_ours(words: list[str]) -> None:
+def with_ours(words: dict[str, Any]) -> None:
     """Both files, up to checked, encoded features and distinct, undirected edges."""
-    add_train(parser := argparse.ArgumentParser())
     with contextlib.redirect_stderr(io.StringIO()):
-        load_own_graph(parser.parse_args(words))
+        load_own_graph(config := Config.of(**words)).fitted(None, config)
 
 
 def main() -> None:

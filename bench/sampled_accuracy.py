@@ -10,10 +10,11 @@ from typing import Any
 
 from tabulate import tabulate
 
-from dropmessage_kernels.train import loop
-from dropmessage_kernels.train.datasets import load_dataset
+from dropmessage_kernels.train.config import MODELS
+from dropmessage_kernels.train.data.datasets import load_dataset
+from dropmessage_kernels.train.defaults import settings_for
 from dropmessage_kernels.train.options import count, fanout
-from dropmessage_kernels.train.settings import MODELS, SAMPLING, settings_for
+from dropmessage_kernels.train.run import loop
 
 
 def main() -> None:
@@ -21,7 +22,9 @@ def main() -> None:
     parser.add_argument("--dataset", default="tolokers")
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--model", choices=MODELS)
-    parser.add_argument("--fanout", nargs="+", type=fanout, default=SAMPLING["fanout"])
+    parser.add_argument(
+        "--fanout", nargs="+", type=fanout, default=settings_for("", batch_size=1024).fanout
+    )
     parser.add_argument("--runs", type=count, default=3)
     parser.add_argument("--device")
     options = parser.parse_args()

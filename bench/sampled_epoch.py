@@ -24,7 +24,7 @@ from dropmessage_kernels import cli
 from dropmessage_kernels.train.generated import communities
 from dropmessage_kernels.train.measure import seconds
 from dropmessage_kernels.train.options import count, fraction
-from dropmessage_kernels.train.sampled.task import SampledTask
+from dropmessage_kernels.train.tasks.sampled import SampledTask
 
 
 def write_graph(path: Path, options: argparse.Namespace) -> None:

@@ -2,18 +2,26 @@
 
 import argparse
 import importlib.util
+import re
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from . import __version__
 from .backends import backend_problems
 from .library import ISA_VARIABLE, UnavailableError, cpu_library
-from .train import options
-from .train.report import printable
+from .train import ranks
+from .train.config import Config, add_options
+from .train.report import printable, say
 
 _TRAINING_NEEDS = ("matplotlib", "pandas", "pyarrow", "sklearn", "tabulate", "torch_geometric")
+_COMMANDS = {
+    "train": "train one model, several times",
+    "compare": "compare dropping methods and rates",
+    "predict": "score tables with a saved run",
+}
 
 
 def info() -> None:
@@ -37,29 +45,52 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="say which back ends work, and why the others do not")
-    options.add_train(commands.add_parser("train", help="train one model, several times"))
-    options.add_compare(commands.add_parser("compare", help="compare dropping methods and rates"))
-    options.add_predict(commands.add_parser("predict", help="score tables with a saved run"))
+    for name, purpose in _COMMANDS.items():
+        add_options(commands.add_parser(name, help=purpose), name)
     return parser
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    if arguments.command == "info":
+def _run(command: str, **options: Any) -> None:
+    if command == "info":
         return info()
     if missing := [name for name in _TRAINING_NEEDS if importlib.util.find_spec(name) is None]:
         raise UnavailableError(
             f"training needs {', '.join(missing)}; install this package with its [train] extra"
         )
-    from .train import commands
+    from .train import commands, prediction
 
-    return getattr(commands, arguments.command)(arguments)
+    if command != "predict":
+        commands.execute(Config.of(command, **options))
+    elif ranks.launched() > 1:
+        raise ValueError("predict runs in one process; start it without torchrun")
+    elif "edges" not in options:
+        raise ValueError("predict needs --edges")
+    else:
+        options["embeddings"], rows = (
+            options["embeddings"] or False,
+            "pairs" if options["pairs"] else "nodes",
+        )
+        count = len(prediction.predict(**options).predictions)
+        say(f"{count:,} {rows} scored; saved in {options['out']}")
+    return None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        _run(_parser().parse_args(argv))
+        _run(**vars(_parser().parse_args(argv)))
     except (ValueError, IndexError, OSError, UnavailableError) as error:
         print(printable(f"dropmessage: error: {error}"), file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        is_torchs = isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
+        if isinstance(error, RuntimeError) and not is_torchs:
+            raise
+        asked = re.search(r"allocate ([\d.]+ \w+)", str(error))
+        print(
+            f"dropmessage: error: out of memory{f', asking for {asked[1]}' if asked else ''}; "
+            "lower --hidden, or train on samples with --batch-size and --fanout",
+            file=sys.stderr,
+        )
         return 1
     except KeyboardInterrupt as interrupt:
         print("dropmessage: interrupted; the finished runs are kept", file=sys.stderr)

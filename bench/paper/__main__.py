@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from dropmessage_kernels.train.config import DATASETS, MODELS
 from dropmessage_kernels.train.options import count
-from dropmessage_kernels.train.settings import DATASETS, MODELS
 
 from .report import write_report
 from .sections import SECTIONS, Sections

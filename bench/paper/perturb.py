@@ -7,8 +7,8 @@ from torch import Tensor
 from torch_geometric.utils import add_random_edge, dropout_edge, dropout_node, subgraph
 
 from dropmessage_kernels import Graph
-from dropmessage_kernels.train.data import NodeData
-from dropmessage_kernels.train.settings import Settings
+from dropmessage_kernels.train.config import Config
+from dropmessage_kernels.train.data.record import NodeData
 from dropmessage_kernels.train.tasks import NodeTask
 
 AUGMENTATIONS = ("node-dropping", "edge-perturbation", "subgraph")
@@ -38,7 +38,7 @@ class AugmentedTask(NodeTask):
     """Trains each epoch on a fresh view of the graph, and scores on the graph itself."""
 
     def __init__(
-        self, kind: str, ratio: float, data: NodeData, settings: Settings, seed: int
+        self, kind: str, ratio: float, data: NodeData, settings: Config, seed: int
     ) -> None:
         super().__init__(data, settings, seed)
         self.kind, self.ratio = kind, ratio

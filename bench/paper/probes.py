@@ -8,7 +8,7 @@ import torch
 from scipy.sparse.csgraph import shortest_path
 from torch_geometric.utils import to_scipy_sparse_matrix
 
-from dropmessage_kernels.train.loop import Run
+from dropmessage_kernels.train.run.loop import Run
 
 BUDGETS = (0.05, 0.1)
 """The attack's edge flips, as a share of the edges."""

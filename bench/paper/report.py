@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from dropmessage_kernels.train.settings import METHODS
+from dropmessage_kernels.train.config import METHODS
 
 from ..tables import fill_page, from_dicts
 from .sections import SECTIONS
@@ -20,8 +20,7 @@ def chosen_runs(runs: pd.DataFrame) -> pd.DataFrame:
     if "setup" in runs:
         setup = runs["setup"].fillna("")
         newest = setup.groupby([runs[name] for name in (*CELL, "method")]).transform("last")
-        assumed = runs["setup"].isna() & (runs["model"] == "gcn") & ~newest.str.contains("=link")
-        runs = runs[(setup == newest) | assumed]
+        runs = runs[setup == newest]
     first = runs[runs["seed"] == 0]
     best = first.loc[first.groupby([*CELL, "method"], sort=False)["val"].idxmax()]
     return best[[*CELL, "method", "p"]].merge(runs)

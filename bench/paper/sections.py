@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch_geometric import seed_everything
 
-from dropmessage_kernels.train import loop
-from dropmessage_kernels.train.datasets import load_dataset
-from dropmessage_kernels.train.settings import METHODS, Settings, settings_for
+from dropmessage_kernels.train.config import METHODS, Config, Settings
+from dropmessage_kernels.train.data.datasets import load_dataset
+from dropmessage_kernels.train.defaults import settings_for
+from dropmessage_kernels.train.run import loop
 from dropmessage_kernels.train.tasks import build_task
 
 from . import perturb, probes, theory
@@ -29,10 +30,10 @@ GCNII_LAYERS = {"cora": 64, "citeseer": 32}
 SMALL_MOLECULE_MODEL = {"layers": 3, "hidden": 64, "epochs": 8}
 
 
-def setup_of(settings: Settings) -> str:
+def setup_of(settings: Config) -> str:
     """The settings that decide a score, as far as the rest of a record's key does not hold them."""
     named = ("model", "drop", "p", "epochs", "device", "backend")
-    own = dataclasses.asdict(settings).items() - dataclasses.asdict(Settings()).items()
+    own = settings.part(Settings).items() - dataclasses.asdict(Settings()).items()
     return " ".join(f"{name}={value}" for name, value in sorted(own) if name not in named)
 
 
@@ -69,10 +70,7 @@ class Sections:
             return {name: run.record[name] for name in ("val", "test", "best_epoch")} | probe(run)
 
         key = {"method": method, "p": settings.p, "epochs": settings.epochs, "seed": seed}
-        setup = {"setup": setup_of(settings)}
-        # Records without one were made with these same defaults, if they are GCN's and no links.
-        assumed = setup if settings.model == "gcn" and settings.task != "link" else {}
-        return self.store.get(cell | key | setup, compute, assumed)
+        return self.store.get(cell | key | {"setup": setup_of(settings)}, compute)
 
     def _all_methods(self, cell: Record, **more: Any) -> None:
         for seed in self._seeds(cell):
@@ -157,7 +155,7 @@ class Sections:
         """Figure 2: MADGap and accuracy by depth, and the training loss."""
 
         def probe(run: loop.Run) -> Record:
-            first = run.record["seed"] == 0 and len(run.model.layers) == 2  # type: ignore[arg-type]
+            first = run.record["seed"] == 0 and len(run.model.layers) == 2
             losses = {"losses": [round(loss, 3) for loss in run.losses]} if first else {}
             return probes.mad_gap(run) | losses
 

@@ -27,22 +27,17 @@ class Store:
             raise ValueError(f"{self.path} has format {content['format']}, which is not known here")
         return content["records"]
 
-    def _find(self, key: Record, assumed: Record) -> Record | None:
-        return next((r for r in self.records if key.items() <= (assumed | r).items()), None)
+    def _find(self, key: Record) -> Record | None:
+        return next((r for r in self.records if key.items() <= r.items()), None)
 
-    def get(
-        self, key: Record, compute: Callable[[], Record], assumed: Record | None = None
-    ) -> Record:
-        """The record with these fields. A missing one is computed and saved.
-
-        A record that lacks a field of `assumed` counts as having it.
-        """
-        if found := self._find(key, assumed or {}):
+    def get(self, key: Record, compute: Callable[[], Record]) -> Record:
+        """The record with these fields. A missing one is computed and saved."""
+        if found := self._find(key):
             return found
         record, folder = key | compute(), os.open(self.path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
-            if found := self._find(key, {}):
+            if found := self._find(key):
                 return found
             write_json(self.path, {"records": [*self.records, record]})
         finally:

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from dropmessage_kernels.train.settings import METHODS
+from dropmessage_kernels.train.config import METHODS
 
 from ..tables import from_dicts
 from .cells import PUBLISHED

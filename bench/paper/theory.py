@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 import dropmessage_kernels as dm
-from dropmessage_kernels.train.data import NodeData
+from dropmessage_kernels.train.data.record import NodeData
 
 MODES = {"dropout": "feature", "edge": "edge", "node": "node", "message": "message"}
 WIDTH, SAMPLES = 16, 1000

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..backends import check_backend
+from ..distributed import Shard
+from ..graph import Graph
 from ..mask import (
     DRAWS,
     KEEP_ALL,
@@ -138,6 +140,11 @@ class Dropping(KeepsOurPropagate, torch.nn.Module):
         """PyG's, with a mask whose ids are the positions in this `edge_index`."""
         if (name := exporter()) is not None:  # a trace keeps one size, and ONNX lacks our ops
             raise needs_revert(self, name)
+        if isinstance(edge_index, (Graph, Shard)):
+            raise TypeError(
+                f"{type(self).__name__}.propagate got a {type(edge_index).__name__} that was no "
+                "argument of its forward; pass it to the layer, which then opens it"
+            )
         known = known_edges(edge_index) if context.known else None
         if known is not None and known.mask is not None:
             mask = known.mask

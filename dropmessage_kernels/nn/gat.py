@@ -31,6 +31,16 @@ def _looped(plan: Plan, add_self_loops: bool) -> Plan:
     return plan.in_form(Form(plan.form.flipped, False, Loops.SET)) if add_self_loops else plan
 
 
+def attention_hop(layer: Any, x: Tensor, edge_index: Any, seed: Seed) -> Hop:
+    """Along the edges of a square graph, without their weights."""
+    graph = read_layer_graph(
+        edge_index, (x, x), None, None, False, 0, layer.backend, weighted=False
+    )
+    plan = _looped(graph.plan, layer.add_self_loops)
+    check_shape(x, "x", (plan.targets, *x.shape[1:]))
+    return hop_along(layer, graph, plan, None, "sum", seed, x.device)
+
+
 def _project(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
     """`(x * vector).sum(-1)` for each `[1, H, C]` vector.
 
@@ -245,7 +255,11 @@ class InputGATConv(Dropping, torch.nn.Module):
         self.lin.reset_parameters()
 
     def forward(self, x: Tensor, edge_index: Any, seed: Seed = None) -> Tensor:
-        hop, score = self._hop(x, edge_index, seed), x @ self.att.t()
+        if (name := exporter()) is not None:
+            raise needs_revert(self, name)
+        check_features(x)
+        check_shape(x, "x", (x.shape[0], self.in_channels))
+        hop, score = attention_hop(self, x, edge_index, seed), x @ self.att.t()
         if (
             hop.call.mask.seed is not None
             or self.in_channels <= self.out_channels
@@ -254,24 +268,7 @@ class InputGATConv(Dropping, torch.nn.Module):
             inputs = x[:, None].expand(-1, self.heads, -1)
             return self.lin(send(hop, Attended(inputs, score, score)).flatten(1))
         # Without a mask the linear map can come first, and the messages are narrower.
-        return self._attend_to_mapped(hop, F.linear(x, self._map_of_each_head()), score)
-
-    def _hop(self, x: Tensor, edge_index: Any, seed: Seed) -> Hop:
-        if (name := exporter()) is not None:
-            raise needs_revert(self, name)
-        check_features(x)
-        check_shape(x, "x", (x.shape[0], self.in_channels))
-        graph = read_layer_graph(
-            edge_index, (x, x), None, None, False, 0, self.backend, weighted=False
-        )
-        plan = _looped(graph.plan, self.add_self_loops)
-        check_shape(x, "x", (plan.targets, self.in_channels))
-        return hop_along(self, graph, plan, None, "sum", seed, x.device)
-
-    def _map_of_each_head(self) -> Tensor:
-        """`[heads * out_channels, in_channels]`"""
-        return self.lin.weight.unflatten(1, (self.heads, -1)).transpose(0, 1).flatten(0, 1)
-
-    def _attend_to_mapped(self, hop: Hop, mapped: Tensor, score: Tensor) -> Tensor:
-        out = send(hop, Attended(mapped.unflatten(1, (self.heads, -1)), score, score)).sum(dim=1)
+        weight = self.lin.weight.unflatten(1, (self.heads, -1)).transpose(0, 1).flatten(0, 1)
+        mapped = F.linear(x, weight).unflatten(1, (self.heads, -1))
+        out = send(hop, Attended(mapped, score, score)).sum(dim=1)
         return out if self.lin.bias is None else out + self.lin.bias

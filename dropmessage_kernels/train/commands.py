@@ -1,28 +1,23 @@
-"""`dropmessage train`, `compare` and `predict`."""
+"""`dropmessage train` and `compare`, and the function `train`."""
 
 import contextlib
-import copy
-import dataclasses
+import json
 import shlex
-from argparse import Namespace
-from collections.abc import Callable, Iterator
+import tempfile
+import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch_geometric.nn import GCN
+import pandas as pd
 
-from ..nn import convert
-from . import checkpoint, comparison, measure, outputs, prediction, ranks, stopping, unused
-from .arrays import load_arrays
-from .data import Molecules, NodeData
-from .datasets import generated_dataset, load_dataset
-from .experiments import Experiments, check_outputs
-from .featureless import stand_in_features
-from .own_graph import load_own_graph
+from . import checks, data, measure, ranks, stopping
+from .config import Config, Grid, Settings, available_device, names
+from .data.record import Molecules, NodeData
+from .defaults import paper_rate, with_defaults
 from .report import note, say
-from .settings import DATASETS, Settings, available_device, paper_rate, settings_for
+from .run import checkpoint, comparison, outputs
+from .run.experiments import Experiments, check_outputs
 
 COMPARED_RATES = (0.1, 0.3, 0.5)
 _SUMMARY_LINE = (
@@ -31,152 +26,154 @@ _SUMMARY_LINE = (
 )
 
 
-def _read(options: Namespace) -> NodeData | Molecules:
-    # Whole-graph training goes through PyG's tools, which need int64.
-    is_sampled = (options.batch_size or options.fanout) and options.task != "link"
-    index_dtype = np.int32 if is_sampled else np.int64
-    if options.edges or options.nodes:
-        return load_own_graph(options, index_dtype)
-    name, stand_in = options.dataset, "random" if options.random_features else options.featureless
-    data: NodeData | Molecules
-    if name is None:
-        data = generated_dataset()
-    elif name.lower().endswith(".npz"):
-        width = options.random_features or (1 if stand_in else None)  # so that x is not read
-        data = load_arrays(Path(name), width, options.directed, index_dtype)
-    elif name.lower() in DATASETS:
-        data = load_dataset(name.lower(), options.data_dir.expanduser())
-    else:
-        raise ValueError(
-            f"--dataset must be an .npz file or one of {', '.join(DATASETS)}, got {name!r}"
-        )
-    if stand_in:
-        if isinstance(data, Molecules):
-            raise ValueError(f"--random-features or --featureless does not apply to {data.name}")
-        inputs = stand_in_features(stand_in, data.edge_index, data.nodes, options)
-        data.x, data.degrees, suffix = inputs
-        data.name, data.raw_x = data.name + suffix, None
-    return data
+class Trained(NamedTuple):
+    results: dict[str, Any]
+    predictions: pd.DataFrame
+    folder: Path
 
 
-def _load(options: Namespace) -> NodeData | Molecules:
-    with ranks.in_turn():
-        data = _read(options)
-    if isinstance(data, Molecules):
-        say(f"{data.name}: {len(data.y):,} molecules")
-        if data.bond_kinds is None and options.bond_features is not False:
-            lack = f"{data.name} lacks raw/edge-feat.csv.gz; remove its folder to download it again"
-            if options.bond_features:
-                raise FileNotFoundError(lack)
-            note(f"warning: training without bond features, because {lack}")
-    else:
-        say(
-            f"{data.name}: {data.nodes:,} nodes, {data.edge_index.shape[1]:,} edges, "
-            f"{data.x.shape[1]:,} features, {len(data.classes)} classes"
-        )
-    return data
-
-
-def _settings(data: NodeData | Molecules, options: Namespace, **chosen: Any) -> Settings:
-    chosen = {
-        field.name: vars(options)[field.name] for field in dataclasses.fields(Settings)
-    } | chosen
-    chosen["task"] = options.task or ("graph" if isinstance(data, Molecules) else "node")
-    chosen["metric"] = options.metric or ("roc_auc" if options.task == "link" else data.metric)
-    if isinstance(data, Molecules) and options.bond_features is None:
-        is_gcn = chosen["task"] == "graph" and options.model in (None, "gcn")
-        chosen["bond_features"] = is_gcn and data.bond_kinds is not None
-    return settings_for(data.family, **chosen)
-
-
-@contextlib.contextmanager
-def _experiments(
-    options: Namespace, grid_of: Callable[..., list[Settings]]
-) -> Iterator[tuple[Experiments, list[Settings]]]:
-    """Checks what it can, reads the data, and gives the settings that `grid_of` makes for it."""
-    with ranks.joined(available_device(options.device)) as device:
-        resumed = checkpoint.resume(options)
-        if available_device(options.device).type != device.type:  # the checkpoint's
-            if ranks.count() > 1:
-                raise ValueError(f"under torchrun, pass --device {options.device} with --resume")
-            device = available_device(options.device)
-        unused.check_data_options(options)
-        ranks.on_first(lambda: check_outputs(options, resumed is not None))
-        data = _load(options)
-        grid = grid_of(data, options, str(device))
-        if resumed is not None and "grid" in resumed:  # a later release may have other defaults
-            grid = [Settings(**saved | {"device": str(device)}) for saved in resumed["grid"]]
-        unused.check_settings(options, grid, getattr(data, "raw_x", None) is not None)
-        experiments = Experiments(data, options, resumed)
-        try:
-            with stopping.deferred():
-                yield experiments, grid
-                experiments.finish()
-        except KeyboardInterrupt:
-            if (experiments.folder / checkpoint.NAME).exists():
-                folder = shlex.quote(str(experiments.folder))
-                note(f"to go on: dropmessage {options.command} --resume {folder}")
-            raise
-
-
-def _show_fused_and_unfused(data: NodeData, settings: Settings) -> None:
-    device, p = torch.device(settings.device), 0.3
-    x, edge_index = data.x[:].to(device), data.edge_index.to(device)
-    model = GCN(x.shape[1], 64, 2, len(data.classes)).to(device)
-    fused = convert(copy.deepcopy(model), p, backend=settings.backend, verbose=False)
-    say(f"One forward and backward step of PyG's 2-layer GCN, dropping messages at p = {p}:")
-    for name, contender in (("fused", fused), ("unfused", measure.with_unfused_dropout(model, p))):
-
-        def step(contender: torch.nn.Module = contender) -> None:
-            contender(x, edge_index).sum().backward()
-
-        fastest = min(measure.seconds(step, device) for _ in range(3))
-        say(f"  {name:8}{1e3 * fastest:8.1f} ms{measure.peak_bytes(step, device) / 1e6:8.0f} MB")
-
-
-def _one_setting(data: NodeData | Molecules, options: Namespace, device: str) -> list[Settings]:
-    p = "column" if options.p is None and options.rate_column else options.p
-    return [_settings(data, options, device=device, p=p)]
-
-
-def train(options: Namespace) -> None:
-    with _experiments(options, _one_setting) as (experiments, [settings]):
-        experiments.run([settings])
-        summary, data = experiments.summaries[settings], experiments.data
-        say(_SUMMARY_LINE.format(**summary, count=options.runs, folder=experiments.folder))
-        is_generated = isinstance(data, NodeData) and data.family == "generated"
-        if is_generated and not options.featureless and ranks.is_first():
-            _show_fused_and_unfused(data, settings)  # type: ignore[arg-type]
-
-
-def _grid(data: NodeData | Molecules, options: Namespace, device: str) -> list[Settings]:
+def _grid(config: Config, source: NodeData | Molecules) -> list[Config]:
+    """The settings to run."""
+    found: dict[str, Any] = {"metric": "roc_auc" if config.task == "link" else source.metric}
+    if isinstance(source, Molecules):
+        is_gcn = config.model == "gcn" and source.bond_kinds is not None
+        found |= {"task": "graph", "bond_features": is_gcn}
+    elif source.raw_x is None:
+        checks.warn(config, ["raw_features"], "only cora, citeseer and pubmed have two forms")
+    config = replace(config, **{name: found[name] for name in found.keys() - config.given})
+    if config.command == "train":
+        if config.rate_column and "p" not in config.given:
+            config = replace(config, p="column", given=config.given | {"p"})
+        return [with_defaults(config, source.family)]
     grid = []
-    for drop in options.drop:
-        usual = _settings(data, options, device=device, drop=drop, p=None)
-        known = paper_rate(usual.task, data.family, usual.model, drop)
-        rates = [0.0] if drop == "none" else options.p or ([known] if known else COMPARED_RATES)
+    for drop in dict.fromkeys(config.drops):
+        usual = with_defaults(replace(config, drop=drop), source.family)
+        known = paper_rate(usual.task, source.family, usual.model, drop)
+        rates = [0.0] if drop == "none" else config.rates or ([known] if known else COMPARED_RATES)
         # Per-node rates exist for DropMessage only.
         rates = [p for p in rates if drop == "message" or not isinstance(p, str)] or [usual.p]
-        grid += [dataclasses.replace(usual, p=p) for p in rates]
-    return list(dict.fromkeys(grid))
+        grid += [checks.check_settings(replace(usual, p=p)) for p in dict.fromkeys(rates)]
+    return grid
 
 
-def compare(options: Namespace) -> None:
-    with _experiments(options, _grid) as (experiments, grid):
-        try:
-            experiments.run(grid)
-        finally:
-            if (summaries := list(experiments.summaries.values())) and ranks.is_first():
-                table = comparison.table(summaries)
-                with outputs.replacing(experiments.folder / "comparison.md") as partial:
-                    partial.write_text(table + "\n", encoding="utf-8")
-                with outputs.replacing(experiments.folder / "comparison.png") as partial:
-                    comparison.plot(summaries, partial)
-                say(f"\n{table}\n\nsaved in {experiments.folder}")
+def _open_folder(config: Config, held: contextlib.ExitStack) -> Any:
+    """Locks it, and gives what there is to resume: a checkpoint, finished results or None."""
+    folder = config.out
+    if folder is not None and not folder.is_dir() and not isinstance(config.resume, Path):
+        check_outputs(config, resumes=False)  # which makes it
+    if folder is not None and folder.is_dir():
+        held.enter_context(outputs.locked(folder))
+        outputs.clear_partial_files(folder)
+    if config.resume and (folder / checkpoint.NAME).exists():
+        return checkpoint.read(folder)
+    if config.resume and outputs.holds_our_results(folder / "results.json"):
+        return json.loads((folder / "results.json").read_text())
+    if isinstance(config.resume, Path):
+        raise FileNotFoundError(f"{folder} has no {checkpoint.NAME} to resume from")
+    if config.resume:
+        note(f"{folder} has no {checkpoint.NAME} yet, so training starts from the beginning")
+    return None
 
 
-def predict(options: Namespace) -> None:
-    if ranks.launched() > 1:
-        raise ValueError("predict runs in one process; start it without torchrun")
-    table = prediction.predict(**{name: getattr(options, name) for name in options.given})[0]
-    say(f"{len(table):,} {'pairs' if options.pairs else 'nodes'} scored; saved in {options.out}")
+def _new_folder(held: contextlib.ExitStack) -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    name = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")).name
+    held.enter_context(outputs.locked(Path("runs", name)))
+    return Path("runs", name)
+
+
+def _check_finished(config: Config, results: dict[str, Any]) -> None:
+    """That they are this command's, as far as they tell."""
+    first = results.get("all", [results])[0]
+    command, runs = "compare" if "all" in results else "train", first["runs"]
+    saved = Config(**first["settings"], command=command, seed=runs[0]["seed"], runs=len(runs))
+    compared = {*names(Settings), "seed", "runs"} - {"device", *["p"] * (saved.drop == "none")}
+    checkpoint.refuse_changes(config, saved, config.given & compared)
+    note(f"{config.out} holds finished results, so nothing is trained again")
+
+
+def _report(config: Config, summaries: list[dict[str, Any]]) -> None:
+    if config.command == "compare":
+        say(f"\n{comparison.table(summaries)}\n\nsaved in {config.out}")
+    else:
+        say(
+            _SUMMARY_LINE.format(**summaries[0], count=len(summaries[0]["runs"]), folder=config.out)
+        )
+
+
+def _run(experiments: Experiments) -> None:
+    config = experiments.config
+    try:
+        with stopping.deferred():
+            try:
+                experiments.run()
+            finally:
+                if config.command == "compare":
+                    experiments.write_comparison()
+            if ranks.is_first():
+                (config.out / checkpoint.NAME).unlink()
+    except KeyboardInterrupt:
+        if (config.out / checkpoint.NAME).exists():
+            note(f"to go on: dropmessage {config.command} --resume {shlex.quote(str(config.out))}")
+        raise
+    _report(config, list(experiments.summaries.values()))
+
+
+def execute(config: Config) -> Path:
+    """Checks what it can, reads the data, and runs the command. Gives the folder of its results."""
+    if config.resume:
+        folder = config.out if config.resume is True else config.resume
+        if folder is None or (config.out and config.out.resolve() != folder.resolve()):
+            raise ValueError("name one folder to go on in: --resume DIR, or --out DIR --resume")
+        config = replace(config, out=folder)
+    with ranks.joined(available_device(config.device)) as device, contextlib.ExitStack() as held:
+        resumed = ranks.on_first(lambda: _open_folder(config, held))
+        if resumed is not None and "training" not in resumed:
+            _check_finished(config, resumed)
+            _report(config, resumed.get("all", [resumed]))
+            return config.out
+        if resumed is None:
+            checks.check_data_options(config)
+        else:
+            config = checkpoint.resumed_config(config, resumed)
+            if available_device(config.device).type != device.type:
+                if ranks.count() > 1:
+                    raise ValueError(f"under torchrun, pass --device {config.device} with --resume")
+                device = available_device(config.device)
+        ranks.on_first(lambda: check_outputs(config, resumed is not None))
+        with ranks.in_turn():
+            source = data.load(config)
+        if resumed is None:
+            grid = _grid(config, source)
+            for options, why in checks.without_effect(grid):
+                checks.warn(config, options, why)
+        else:  # a later release may have other defaults
+            grid = [replace(config, **settings) for settings in resumed["grid"]]
+        config = replace(config, out=config.out or ranks.on_first(lambda: _new_folder(held)))
+        _run(Experiments(source, config, [replace(c, device=str(device)) for c in grid], resumed))
+        is_trial = source.family == "generated" and config.command == "train"
+        if is_trial and not config.featureless and ranks.is_first():
+            measure.show_fused_and_unfused(source, device, config.backend)
+    return config.out
+
+
+def train(**options: Any) -> Trained:
+    """Does what `dropmessage train` does, and saves the same files.
+
+    Args:
+        options: The command's options, with `_` for `-`. `edges`, `nodes`, `labels` and
+            `feature_file` take paths or DataFrames. `edges` and `feature_file` also take a matrix.
+
+    Returns:
+        What `results.json` holds, the best run's predictions with a row for each node, and the
+        folder, which `predict` takes.
+
+    Example:
+        >>> run = train(nodes=accounts, edges=payments, label="fraud")  # doctest: +SKIP
+        >>> run.results["test_mean"], run.predictions.set_index("id")  # doctest: +SKIP
+    """
+    if unknown := options.keys() & names(Grid):
+        raise TypeError(f"train has no option {min(unknown)!r}")
+    folder = execute(Config.of("train", **options))
+    results = json.loads((folder / "results.json").read_text())
+    return Trained(results, pd.read_parquet(folder / "predictions.parquet"), folder)

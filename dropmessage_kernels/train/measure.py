@@ -1,5 +1,6 @@
 """Time and peak memory of a step, and the unfused models that ours are measured against."""
 
+import copy
 import ctypes
 import gc
 import re
@@ -10,7 +11,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import GCN, MessagePassing
+
+from ..nn import convert
+from .report import say
 
 
 def seconds(step: Callable[[], Any], device: torch.device) -> float:
@@ -53,3 +57,17 @@ def with_unfused_dropout(model: torch.nn.Module, p: float) -> torch.nn.Module:
         if isinstance(layer, MessagePassing):
             layer.register_message_forward_hook(lambda at, _, out: F.dropout(out, p, at.training))
     return model
+
+
+def show_fused_and_unfused(data: Any, device: torch.device, backend: str, p: float = 0.3) -> None:
+    x, edge_index = data.x[:].to(device), data.edge_index.to(device)
+    model = GCN(x.shape[1], 64, 2, len(data.classes)).to(device)
+    fused = convert(copy.deepcopy(model), p, backend=backend, verbose=False)
+    say(f"One forward and backward step of PyG's 2-layer GCN, dropping messages at p = {p}:")
+    for name, contender in (("fused", fused), ("unfused", with_unfused_dropout(model, p))):
+
+        def step(contender: torch.nn.Module = contender) -> None:
+            contender(x, edge_index).sum().backward()
+
+        fastest = min(seconds(step, device) for _ in range(3))
+        say(f"  {name:8}{1e3 * fastest:8.1f} ms{peak_bytes(step, device) / 1e6:8.0f} MB")

@@ -27,7 +27,7 @@ def note(text: str) -> None:
 def progress_bar(name: str, total: int, shown: bool = True, **options: Any) -> Any:
     from tqdm import tqdm  # not before it is needed, since `dropmessage info` runs without it
 
-    hidden = not (shown and ranks.is_first())
+    hidden = None if shown and ranks.is_first() else True  # None: unless on a terminal
     return tqdm(desc=name, total=total, leave=False, mininterval=0.5, disable=hidden, **options)
 
 

@@ -1,9 +1,11 @@
-"""What training writes: results, the best model and its predictions."""
+"""What training saves: results, tables of predictions, and the best model."""
 
 import csv
 import json
 import statistics
-from dataclasses import asdict, replace
+import zipfile
+from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,13 @@ import torch
 
 from .. import __version__
 from ..backends import resolve
-from .loop import Run
-from .models import build_model
-from .outputs import replacing
-from .settings import Settings
+from .config import Config, Settings, available_device
+from .data.record import NodeData
+from .model import build_model
+from .run.outputs import replacing
 
 FORMAT_VERSION = 1
-MODEL_FORMAT_VERSION = 2
+MODEL_FORMAT_VERSION = 3
 PREDICTIONS = ("predictions.parquet", "predictions.csv")
 _FORMULA = r"(?![-+]?[0-9]+(?:\.[0-9]+)?\Z)(?:[\t\r]|\s*[-+=@])"
 
@@ -34,74 +36,83 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
     fields = {"format": FORMAT_VERSION, "version": __version__} | content
     lines = [f" {json.dumps(name)}: {dump(value)}" for name, value in fields.items()]
-    with replacing(path) as partial:
-        partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    with replacing(path) as file:
+        file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
-def summary(name: str, settings: Settings, records: list[dict[str, Any]]) -> dict[str, Any]:
+def summary(name: str, config: Config, records: list[dict[str, Any]]) -> dict[str, Any]:
     """The spread is the sample standard deviation, and 0 for one run."""
-    device = torch.empty(0, device=settings.device).device
-    content = {
-        "dataset": name,
-        "backend": resolve(settings.backend, device),
-        "metric": settings.metric,
-    }
-    scores: dict[str, Any] = {}
+    backend = resolve(config.backend, available_device(config.device))
+    content: dict[str, Any] = {"dataset": name, "backend": backend, "metric": config.metric}
     for part in ("val", "test"):
         values = [record[part] for record in records]
-        scores[f"{part}_mean"] = statistics.fmean(values)
-        scores[f"{part}_std"] = statistics.stdev(values) if len(values) > 1 else 0.0
-    return content | scores | {"settings": asdict(settings), "runs": records}
+        content[f"{part}_mean"] = statistics.fmean(values)
+        content[f"{part}_std"] = statistics.stdev(values) if len(values) > 1 else 0.0
+    return content | {"settings": config.part(Settings), "runs": records}
 
 
-def _write_csv(path: Path, table: pd.DataFrame) -> None:
-    """A leading ' keeps spreadsheets from running a cell."""
-    guarded, splits_cells = table.copy(deep=False), False
-    for column in filter(lambda name: pd.api.types.is_string_dtype(table[name]), table):
-        text = table[column]
+def _is_formula(cells: "pd.Series[Any]") -> "pd.Series[bool]":
+    """For a spreadsheet."""
+    if not isinstance(cells.dtype, pd.StringDtype) and not pd.api.types.is_string_dtype(
+        cells.dropna()
+    ):
+        return pd.Series(False, cells.index)
+    could_be = cells.str.match(r"[^0-9A-Za-z]", na=False).astype(bool)
+    return (
+        cells[could_be]
+        .astype(object)
+        .str.match(_FORMULA)
+        .reindex(cells.index, fill_value=False)
+        .astype(bool)
+    )
+
+
+def csv_problem(config: Config, given: pd.DataFrame, classes: Iterable[str]) -> str | None:
+    """Why these ids, labels and classes cannot go into a CSV file until an option chooses how."""
+    for cells in () if config.csv_text else (*(given[name] for name in given), pd.Series(classes)):
+        if len(formulas := cells[_is_formula(cells)]):
+            return (
+                f"a spreadsheet would run {formulas.iloc[0]!r} as a formula. Parquet holds it "
+                "exactly. For a CSV, pass --csv-text exact, or guarded to put ' before it"
+            )
+    return None
+
+
+def write_table(path: Path, table: pd.DataFrame, csv_text: str | None) -> None:
+    """An .npy file holds the numbers alone, without the ids."""
+    with replacing(path) as file:
+        if path.suffix.lower() == ".parquet":
+            return table.to_parquet(file, index=False)
+        if path.suffix.lower() == ".npy":
+            return np.save(file, table.drop(columns="id").to_numpy())
+        table, texts = table.copy(deep=False), table.select_dtypes(["object", "string"])
+        for name in texts if csv_text == "guarded" else ():
+            table[name] = table[name].mask(_is_formula(table[name]), lambda t: "'" + t.astype(str))
         # The csv module quotes none of these, though readers end a row or a cell at them.
-        splits_cells |= bool(text.str.contains("[\r\t;]").any())
-        if text.str.match(r"[^0-9A-Za-z]").any():
-            text = text.astype(object)
-            guarded[column] = text.mask(text.str.match(_FORMULA), "'" + text)
-    splits_cells |= bool(table.columns.str.contains("[\r\t;]").any())
-    guarded.to_csv(path, index=False, quoting=csv.QUOTE_ALL if splits_cells else csv.QUOTE_MINIMAL)
+        parts = (table.columns.to_series(), *(texts[name].astype(str) for name in texts))
+        splits_cells = any(part.str.contains("[\r\t;]").any() for part in parts)
+        table.to_csv(file, index=False, quoting=csv.QUOTE_ALL if splits_cells else 0)
 
 
-def write_table(path: Path, table: pd.DataFrame) -> None:
-    """Parquet holds every id exactly, and .npy holds the numbers alone."""
-    with replacing(path) as partial:
-        match path.suffix.lower():
-            case ".parquet":
-                table.to_parquet(partial, index=False)
-            case ".npy":
-                with partial.open("wb") as file:
-                    np.save(file, table.select_dtypes("number").to_numpy())
-            case _:
-                _write_csv(partial, table)
-
-
-def write_predictions(folder: Path, predictions: pd.DataFrame) -> None:
-    for name in PREDICTIONS:
-        write_table(folder / name, predictions)
-
-
-def write_model(folder: Path, data: Any, settings: Settings, run: Run) -> None:
-    preparation = getattr(data, "preparation", None)
-    embedded = getattr(data, "embedded", 0)
-    content = {
-        "format": MODEL_FORMAT_VERSION,
-        "settings": asdict(settings),
-        "inputs": run.task.inputs,
-        "outputs": run.task.outputs,
-        "features": getattr(data, "features", None),
-        "classes": getattr(data, "classes", None),
-        "preparation": preparation and preparation.state(),
-        "embedded": data.ids or list(map(str, range(embedded))) if embedded else None,
-        "state_dict": run.model.state_dict(),
-    }
-    with replacing(folder / "model.pt") as partial:
-        torch.save(content, partial)
+def write_model(folder: Path, config: Config, task: Any, model: torch.nn.Module) -> None:
+    """In plain types, which `torch.load` opens without running code."""
+    data = task.data
+    content = {"format": MODEL_FORMAT_VERSION, "settings": config.part(Settings)}
+    content |= {"inputs": data.x.shape[1], "outputs": task.outputs, "vectors": data.vectors}
+    content |= {"state_dict": model.state_dict(), "preparation": None}
+    if isinstance(data, NodeData):
+        content["classes"] = data.classes
+    if isinstance(data, NodeData) and (tables := data.tables):
+        content["embedded"] = tables.ids.to_pylist() if data.featureless == "embedding" else None
+        content["preparation"] = {
+            "layout": tables.layout,
+            "features": [asdict(feature) for feature in data.features],
+            "matrix_width": tables.matrix_width,
+            "featureless": data.featureless,
+            "label_type": tables.label_type,
+        }
+    with replacing(folder / "model.pt") as file:
+        torch.save(content, file)
 
 
 def read_saved(path: Path | str, kind: str, field: str, newest: int) -> dict[str, Any]:
@@ -109,6 +120,9 @@ def read_saved(path: Path | str, kind: str, field: str, newest: int) -> dict[str
     problem = f"{path} is damaged, or is no {kind} of `dropmessage train`"
     with open(path, "rb") as file:
         try:
+            if wrong := zipfile.ZipFile(file).testzip():  # torch.load reads no checksum
+                raise ValueError(f"the checksum of {wrong} fails")
+            file.seek(0)
             content = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # the unpickler fails in any way on bytes that are no pickle
             raise ValueError(problem) from error
@@ -121,19 +135,32 @@ def read_saved(path: Path | str, kind: str, field: str, newest: int) -> dict[str
     return content
 
 
+def migrate_weights(state: dict[str, Any]) -> None:
+    if "embedded.weight" in state:
+        state["embedded.0.weight"] = state.pop("embedded.weight")
+
+
 def read_model(path: Path | str) -> dict[str, Any]:
-    return read_saved(path, "model", "state_dict", MODEL_FORMAT_VERSION)
+    content = read_saved(path, "model", "state_dict", MODEL_FORMAT_VERSION)
+    if content["format"] < 3:
+        migrate_weights(content["state_dict"])
+        content["vectors"] = [(len(ids), 64, 1.0)] if (ids := content.get("embedded")) else []
+        if preparation := content.get("preparation"):
+            preparation["layout"]["reader"], preparation["label_type"] = 1, None
+    return content
 
 
-def restore_model(content: dict[str, Any], settings: Settings) -> torch.nn.Module:
-    embedded = len(content.get("embedded") or [])
-    model = build_model(content["inputs"], content["outputs"], settings, embedded=embedded)
+def restore_model(content: dict[str, Any], device: str) -> Any:
+    config = Config(**content["settings"] | {"device": device, "backend": "auto"})
+    model = build_model(content["inputs"], content["outputs"], config, 0.0, content["vectors"])
     model.load_state_dict(content["state_dict"])
     return model.eval()
 
 
 def load_model(path: Path | str) -> torch.nn.Module:
-    """A model that `dropmessage train` saved: on the CPU, in eval mode, and with rate 0."""
-    content = read_model(path)
-    settings = replace(Settings(**content["settings"]), device="cpu", backend="auto")
-    return restore_model(content, settings)
+    """Opens a `model.pt` of any release, on the CPU, in eval mode, and with rate 0.
+
+    Returns:
+        A module from `x` of `[nodes, inputs]` and an `edge_index` to `[nodes, classes]` logits.
+    """
+    return restore_model(read_model(path), "cpu")

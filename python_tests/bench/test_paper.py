@@ -16,13 +16,13 @@ from bench.paper.cells import PUBLISHED, cells
 from bench.paper.report import chosen_runs
 from bench.paper.store import Store
 from bench.paper.summary import missing, with_published
-from dropmessage_kernels.train import loop
-from dropmessage_kernels.train.arrays import load_arrays
+from dropmessage_kernels.train.data.arrays import load_arrays
+from dropmessage_kernels.train.run import loop
 
 
 @pytest.mark.slow
 def test_the_papers_command_resumes(arrays, tmp_path, monkeypatch):
-    data = load_arrays(arrays, None, directed=False)
+    data = load_arrays(arrays)
     data.x, data.edge_index = torch.cat([data.x, data.x.square()], 1), data.edge_index[:, ::4]
     data.edge_index = torch.cat([data.edge_index, data.edge_index.flip(0)], 1).unique(dim=1)
     monkeypatch.setattr(sections, "load_dataset", lambda *_: data)
@@ -72,24 +72,21 @@ def test_a_chosen_cell_has_the_runs_of_the_page_or_of_its_section(section, datas
     assert cells(section, options) == {(dataset, model): runs}
 
 
-@pytest.mark.parametrize(("model", "trainings"), [("gcn", 0), ("gat", 5)])
-def test_a_record_without_its_settings_counts_if_they_are_unchanged(
-    tmp_path, monkeypatch, model, trainings
-):
+def test_a_record_of_other_settings_is_neither_reused_nor_reported(tmp_path, monkeypatch):
     calls, scores = [], {"val": 0.5, "test": 0.5, "best_epoch": 1}
     monkeypatch.setattr(sections, "load_dataset", lambda *_: None)
     monkeypatch.setattr(loop, "run", lambda *_: calls.append(1) or SimpleNamespace(record=scores))
-    arguments = f"--sections nodes --datasets cora --models {model} --runs 1 --out {tmp_path}"
+    arguments = f"--sections nodes --datasets cora --models gcn --runs 1 --out {tmp_path}"
     paper.main(arguments.split())
     content = json.loads((tmp_path / "nodes.json").read_text())
     for record in content["records"]:
-        del record["setup"]
+        record["setup"] = "hidden=3"
         record["test"] = 0.123
     (tmp_path / "nodes.json").write_text(json.dumps(content))
     paper.main(arguments.split())
-    assert len(calls) == 5 + trainings
-    assert len(Store(tmp_path / "nodes.json").records) == 5 + trainings
-    assert ("12.3" in (tmp_path / "report.md").read_text()) == (trainings == 0)
+    assert len(calls) == 10
+    assert len(Store(tmp_path / "nodes.json").records) == 10
+    assert "12.3" not in (tmp_path / "report.md").read_text()
 
 
 def test_two_commands_can_share_a_folder(tmp_path):

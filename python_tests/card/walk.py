@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_map
 
 import dropmessage_kernels as dm
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train.sampled.adjacency import Adjacency
+from dropmessage_kernels.train.config import Config
+from dropmessage_kernels.train.model.adjacency import Adjacency
 
 from ..nn import zoo
 from ..nn.test_zoo import run
@@ -118,7 +119,7 @@ def test_autocast_gives_pygs_dtype(make):
 
 def test_whole_neighbourhoods_draw_nothing():
     with card():
-        adjacency, state = Adjacency(EDGES, 20, device="cuda"), torch.get_rng_state()
+        adjacency, state = Adjacency(EDGES, 20, None, Config(device="cuda")), torch.get_rng_state()
         adjacency.sample(torch.arange(5).to("cuda"), -1)
     assert torch.get_rng_state().equal(state)
 

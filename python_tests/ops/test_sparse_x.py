@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import dropmessage_kernels as dm
-from dropmessage_kernels.train import sparse
-from dropmessage_kernels.train.models import build_model
-from dropmessage_kernels.train.settings import MODELS, settings_for
+from dropmessage_kernels.train.config import MODELS
+from dropmessage_kernels.train.defaults import settings_for
+from dropmessage_kernels.train.model import build_model, sparse
 
 from .. import oracle
 from ..backends.test_cpu_kernels import backend  # noqa: F401

@@ -8,9 +8,11 @@ import torch
 
 import dropmessage_kernels as dm
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train.models import build_model
+from dropmessage_kernels.train.config import METHODS
+from dropmessage_kernels.train.defaults import settings_for
+from dropmessage_kernels.train.model import build_model
+from dropmessage_kernels.train.model.molecules import WithBonds
 from dropmessage_kernels.train.results import load_model
-from dropmessage_kernels.train.settings import METHODS, settings_for
 
 from .test_datasets import NODES, Y, write_ogb
 from .test_drop_rates import WIDTH, P, check_rate, with_positive_weights
@@ -28,6 +30,10 @@ def model_with_bonds(p=0.0, **chosen):
     return build_model(1, 1, settings, p)
 
 
+def with_bonds(network, x, edge_index, kinds):
+    return network(x, WithBonds(network, dm.Graph(edge_index, len(x)), kinds, x.dtype))
+
+
 def test_the_layer_is_gcn_on_gated_messages():
     network = model_with_bonds(layers=1).network
     layer, x = network.layers[0], torch.randn(3, WIDTH)
@@ -36,7 +42,7 @@ def test_the_layer_is_gcn_on_gated_messages():
     for i, j in [(0, 1), (1, 0), (1, 2), (2, 1), (0, 0), (1, 1), (2, 2)]:
         kinds = layer.bond.weight[:, bond.get((min(i, j), max(i, j)), [])].sum(dim=1)
         summed[i] += (x[j] + kinds).relu() / (degree[i] * degree[j]) ** 0.5
-    torch.testing.assert_close(network(x, ETHANOL[1], ETHANOL[3]), layer.lin(summed))
+    torch.testing.assert_close(with_bonds(network, x, ETHANOL[1], ETHANOL[3]), layer.lin(summed))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -50,7 +56,7 @@ def test_every_layer_is_fused(first, dtype):
 @pytest.mark.parametrize("drop", METHODS)
 def test_each_method_drops_at_its_rate(drop):
     def apply(network, x, edge_index):
-        return network(x, edge_index, torch.zeros(edge_index.shape[1], 3, dtype=int))
+        return with_bonds(network, x, edge_index, torch.zeros(edge_index.shape[1], 3, dtype=int))
 
     check_rate(with_positive_weights(model_with_bonds(P, drop=drop).network), "gcn", drop, apply)
 

@@ -1,15 +1,12 @@
 """The built-in loaders, on small files in each data set's real layout."""
 
-import io
 import json
 import pickle
 import shutil
 import socket
 import urllib.error
 import urllib.request
-from pathlib import Path
 
-import fsspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,8 +14,8 @@ import scipy.sparse
 import torch
 
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train import datasets
-from dropmessage_kernels.train.settings import DATASETS
+from dropmessage_kernels.train.config import DATASETS
+from dropmessage_kernels.train.data import datasets
 
 NODES = 12
 RING = np.stack([np.arange(NODES), (np.arange(NODES) + 1) % NODES], axis=1)
@@ -31,11 +28,7 @@ def offline(monkeypatch):
     def refuse(*_, **__):
         raise urllib.error.URLError("offline")
 
-    def local_only(path, *args, resolve=fsspec.core.url_to_fs, **kwargs):
-        return refuse() if "://" in str(path) else resolve(path, *args, **kwargs)
-
-    monkeypatch.setattr(urllib.request, "urlopen", refuse)
-    monkeypatch.setattr(fsspec.core, "url_to_fs", local_only)
+    monkeypatch.setattr(torch.hub, "urlopen", refuse)
 
 
 def made(path):
@@ -146,7 +139,7 @@ def test_a_download_lands_in_the_data_folder(tmp_path, monkeypatch):
     (tmp_path / "ogbn_arxiv").rename(tmp_path / "arxiv")
     archive = shutil.make_archive(tmp_path / "arxiv", "zip", tmp_path, "arxiv")
     monkeypatch.setattr(
-        urllib.request, "urlopen", lambda *_, **__: io.BytesIO(Path(archive).read_bytes())
+        datasets, "download_url_to_file", lambda _, to, **__: shutil.copy(archive, to)
     )
     assert datasets.load_dataset("ogbn-arxiv", tmp_path / "data").nodes == NODES
     assert (tmp_path / "data" / "ogbn_arxiv" / "raw" / "edge.csv.gz").exists()

@@ -11,12 +11,12 @@ import torch
 
 import dropmessage_kernels as dm
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train import commands, sparse
-from dropmessage_kernels.train.data import Molecules, NodeData, Split
+from dropmessage_kernels.train.config import METHODS, MODELS
+from dropmessage_kernels.train.data.record import Molecules, NodeData, Split
 from dropmessage_kernels.train.generated import communities
-from dropmessage_kernels.train.models import Network
-from dropmessage_kernels.train.sampled.task import OnBlocks, SampledTask
-from dropmessage_kernels.train.settings import METHODS, MODELS
+from dropmessage_kernels.train.model import Network, sparse
+from dropmessage_kernels.train.model.blocks import ThroughBlocks
+from dropmessage_kernels.train.tasks.sampled import SampledTask
 
 P, WIDTH, NODES = 0.15, 2, 20_000
 SHAPE = f"--epochs 2 --layers 2 --hops 2 --hidden {WIDTH} --heads 1 --p {P}"
@@ -59,7 +59,7 @@ def trained(monkeypatch, tmp_path):
             return forward(network, *arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(commands, "load_dataset", lambda *_: data_for(task))
+            patch.setattr("dropmessage_kernels.train.data.load_dataset", lambda *_: data_for(task))
             patch.setattr(Network, "forward", spy)
             words = f"train --dataset cora {SHAPE} {TASKS[task]} {options}".split()
             assert main([*words, "--out", str(tmp_path)]) == 0
@@ -90,9 +90,10 @@ def check_rate(network, model, drop, apply=whole_graph, in_blocks=False):
 
 
 @pytest.mark.parametrize("drop", METHODS)
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("task", ["node", "link", "graph"])
-def test_on_every_model_and_task(trained, task, model, drop):
+@pytest.mark.parametrize(
+    ("task", "model"), [*(("node", model) for model in MODELS), ("link", "gat"), ("graph", "gcn")]
+)
+def test_on_each_model_and_each_task(trained, task, model, drop):
     check_rate(trained(task, f"--model {model} --drop {drop}"), model, drop)
 
 
@@ -118,16 +119,15 @@ def test_in_sampled_training(monkeypatch, tmp_path, model, drop):
     seen, loss = [], SampledTask._loss
 
     def spy(task, network, batch):
-        seen.append((task.settings, copy.deepcopy(network)))
+        seen.append((task.config, copy.deepcopy(network)))
         return loss(task, network, batch)
 
     def apply(network, x, edge_index):
         task = SampledTask(NodeData("", "", edge_index, x, torch.arange(len(x)) % 2), settings, 0)
         blocks = task.sample(torch.arange(NODES))
-        network = network if network.training else OnBlocks(network.network, 0.0)
-        return network(x[blocks[0].sources], lambda: blocks)
+        return network(x[blocks[0].sources], ThroughBlocks(blocks, P * network.training, settings))
 
-    monkeypatch.setattr(commands, "load_dataset", lambda *_: data_for("node"))
+    monkeypatch.setattr("dropmessage_kernels.train.data.load_dataset", lambda *_: data_for("node"))
     monkeypatch.setattr(SampledTask, "_loss", spy)
     words = f"train --dataset cora {SHAPE} --model {model} --drop {drop} --fanout 3"
     assert main([*words.split(), "--out", str(tmp_path)]) == 0

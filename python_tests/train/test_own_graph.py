@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train.options import add_train
-from dropmessage_kernels.train.own_graph import load_own_graph
+from dropmessage_kernels.train.config import Config, add_options
+from dropmessage_kernels.train.data import load as load_data
 
 NODES = """id,amount,kind,fraud
 007,1.5,shop,yes
@@ -27,30 +27,36 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def read(words, fitted=True):
+    add_options(parser := ArgumentParser(), "train")
+    given = load_data(config := Config.of(**vars(parser.parse_args(words))))
+    return given.fitted(None, config) if fitted else given
+
+
+def inputs(data):
+    return [name for feature in data.features for name in feature.inputs]
+
+
 def load(nodes=NODES, edges=EDGES, options="", suffix="csv", encoding="utf-8"):
     for name, text in (("nodes", nodes), ("edges", edges)):
         if text is not None:
             Path(f"{name}.{suffix}").write_bytes(text.encode(encoding))
-    add_train(parser := ArgumentParser())
     arguments = f"--nodes nodes.{suffix} --edges edges.{suffix} --label fraud {options}"
-    return load_own_graph(parser.parse_args(arguments.split()))
+    return read(arguments.split())
 
 
 def assert_same(data, expected):
-    assert (data.ids, data.classes, data.features) == (
-        expected.ids,
-        expected.classes,
-        expected.features,
-    )
+    first, second = ((d.tables.ids.to_pylist(), d.classes, inputs(d)) for d in (data, expected))
+    assert first == second
     torch.testing.assert_close(*([d.edge_index, d.x, d.y] for d in (data, expected)))
 
 
 def test_the_clean_files():
     data = load(options="--directed")
-    assert data.ids == ["007", "NA", "9007199254740993", "zoë"]
+    assert data.ids.tolist() == ["007", "NA", "9007199254740993", "zoë"]
     assert data.edge_index.tolist() == [[0, 3], [1, 2]]
     assert (data.classes, data.y.tolist()) == (["no", "yes"], [1, 0, -1, 0])
-    assert data.features == ["amount", "amount is missing", "kind = bank", "kind = shop"]
+    assert inputs(data) == ["amount", "amount is missing", "kind = bank", "kind = shop"]
     amounts = np.array([1.5, -2, 4])
     assert data.x[[0, 2, 3], 0].tolist() == pytest.approx(
         (amounts - amounts.mean()) / amounts.std()
@@ -135,7 +141,9 @@ def test_a_rare_class_is_found_and_saved_under_the_users_ids():
     label = pd.Series(fraud.astype(int)).mask(rng.random(count) < 0.2)
     pd.DataFrame(nodes | {"fraud": label, "rate": 0.1}).to_csv("nodes.csv", index=False)
     pd.DataFrame({"a": ids[:-10], "b": ids[10:]}).to_csv("edges.csv", index=False)
-    options = "--label fraud --rate-column rate --metric f1 --epochs 30 --out saved"
+    options = (
+        "--label fraud --rate-column rate --metric f1 --epochs 30 --out saved --csv-text guarded"
+    )
     assert main(f"train --nodes nodes.csv --edges edges.csv {options}".split()) == 0
     assert json.loads(Path("saved/results.json").read_text())["test_mean"] > 0.8
     assert pd.read_parquet("saved/predictions.parquet")["id"].tolist() == ids

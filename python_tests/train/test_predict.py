@@ -10,6 +10,7 @@ import torch
 
 from dropmessage_kernels.cli import main
 from dropmessage_kernels.train import predict
+from dropmessage_kernels.train.model.whole import Whole
 from dropmessage_kernels.train.results import load_model
 
 COUNT = 80
@@ -95,7 +96,8 @@ def test_what_training_never_saw_is_counted_and_touches_no_other_node(capsys):
     expected, nodes = chances(train()), NODES.copy()
     nodes.loc[COUNT - 1, ["amount", "kind", "fraud"]] = [1e300, "casino", "maybe"]
     nodes.loc[COUNT] = ["new", np.nan, np.nan, "casino", "YES"]
-    nodes.loc[COUNT + 1] = ["average", NODES["amount"].mean(), np.nan, "", ""]
+    [amount, *_] = torch.load("run/model.pt")["preparation"]["features"]
+    nodes.loc[COUNT + 1] = ["average", amount["means"][0], np.nan, "", ""]
     capsys.readouterr()
     scores = predict("run", nodes=nodes, edges=EDGES).predictions
     assert capsys.readouterr().err == (
@@ -103,7 +105,7 @@ def test_what_training_never_saw_is_counted_and_touches_no_other_node(capsys):
         "2 missing cell(s) in 'amount', 'kind'\n"
     )
     assert chances(scores)[:-1] == pytest.approx(expected[:-1], abs=1e-6)
-    assert scores["label"].tolist()[-3:] == ["maybe", "yes", ""]
+    assert scores["label"].tolist()[-3:] == ["maybe", "YES", np.nan]
     assert scores["p(yes)"].iloc[-1] == pytest.approx(scores["p(yes)"].iloc[-2])
 
 
@@ -113,7 +115,7 @@ def test_new_nodes_have_an_embedding_of_zeros(capsys):
     scores = predict("run", nodes=nodes, edges=EDGES).predictions["p(yes)"]
     assert "2 node(s)" in capsys.readouterr().err
     model = load_model("run/model.pt")
-    assert not model.embedding.weight[COUNT].any()
+    assert not model.embedded[0].weight[COUNT].any()
     alone = model(torch.tensor([COUNT]), torch.zeros(2, 0, dtype=int)).softmax(dim=1)[0, 1].item()
     assert scores[:2].tolist() == pytest.approx([alone, alone])
 
@@ -126,7 +128,8 @@ def test_embeddings_are_the_last_layers_input():
     assert np.array_equal(np.load("states.npy"), table.set_index("id").loc[IDS])
     ends = EDGES[["payer", "payee"]].map(lambda name: int(name[1:])).to_numpy().T
     edge_index = torch.tensor(np.hstack([ends, ends[::-1]])).unique(dim=1)
-    logits = load_model("run/model.pt").layers[-1](torch.tensor(np.load("states.npy")), edge_index)
+    model = load_model("run/model.pt")
+    logits = model.layers[-1](Whole(model, edge_index), torch.tensor(np.load("states.npy")), None)
     assert logits.softmax(dim=1)[:, 1].tolist() == pytest.approx(expected, abs=1e-6)
 
 

@@ -13,8 +13,9 @@ import pytest
 import torch
 
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train import classes, commands, results, settings
-from dropmessage_kernels.train.sampled import inference
+from dropmessage_kernels.train import defaults, results
+from dropmessage_kernels.train.model import ranges
+from dropmessage_kernels.train.tasks import node
 
 from .test_drop_rates import data_for
 
@@ -24,7 +25,7 @@ QUICK = "--epochs 4 --hidden 8 --layers 2"
 @pytest.fixture
 def train(arrays, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(commands, "load_dataset", lambda *_: data_for("graph"))
+    monkeypatch.setattr("dropmessage_kernels.train.data.load_dataset", lambda *_: data_for("graph"))
     return lambda options, command="train": main(
         f"{command} --dataset {arrays} {QUICK} {options}".split()
     )
@@ -98,7 +99,7 @@ def test_a_resumed_run_keeps_the_defaults_that_it_started_with(train, monkeypatc
     assert train("--out whole") == 0
     signal_at_step(monkeypatch, 2)
     assert train("--out parts") == 143
-    monkeypatch.setitem(settings._DEFAULTS["settings"], "node", {"activation": "elu"})
+    monkeypatch.setitem(defaults._DEFAULTS["settings"], "node", {"activation": "elu"})
     assert main(["train", "--resume", "parts"]) == 0
     assert_same_bits("whole", "parts")
 
@@ -115,8 +116,8 @@ def test_no_step_is_done_twice(train, monkeypatch):
     [
         (torch.optim.Adam, "step", 23),
         (torch, "save", 7),
-        (inference, "drop_message", 12),
-        (results, "write_predictions", 1),
+        (ranges, "drop_message", 12),
+        (results, "write_table", 1),
         (results, "write_json", 4),
     ],
 )
@@ -124,7 +125,7 @@ def test_after_a_crash_compare_goes_on_from_the_last_interval(
     train, monkeypatch, owner, name, call
 ):
     options = "--drop node message --p 0.3 --runs 2 --epochs 2 --batch-size 50"
-    monkeypatch.setattr("dropmessage_kernels.train.comparison.plot", lambda _, path: path.touch())
+    monkeypatch.setattr("dropmessage_kernels.train.run.comparison.plot", lambda *_: None)
     assert train(f"{options} --out whole", "compare") == 0
     at_call(monkeypatch, owner, name, call, crash)
     assert train(f"{options} --out parts --checkpoint-every 0", "compare") == 1
@@ -135,7 +136,7 @@ def test_after_a_crash_compare_goes_on_from_the_last_interval(
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("train --resume parts --lr 0.1", "without this --lr"),
+        ("train --resume parts --lr 0.1", "with --lr 0.005"),
         ("train --resume parts --seed 0", "with --seed 3"),
         ("train --resume parts --dataset changed.npz", "the data has changed"),
         ("train --resume parts --out other", "name one folder"),
@@ -159,15 +160,27 @@ def test_refusals_keep_the_checkpoint(train, arrays, monkeypatch, capsys, words,
     assert Path("parts/checkpoint.pt").read_bytes() == saved
 
 
-def test_one_command_line_starts_and_is_refused_once_finished(train, capsys):
+def test_one_command_line_starts_and_succeeds_once_finished(train, monkeypatch, capsys):
     assert train("--out saved --resume") == 0
-    assert train("--out saved --resume") == 1
-    assert "holds finished results" in capsys.readouterr().err
+    summary = capsys.readouterr().out.splitlines()[-1]
+    (partial := Path("saved", f".{'a' * 32}.partial")).touch()
+    at_call(monkeypatch, torch.optim.Adam, "step", 1, crash)
+    assert train("--out saved --resume") == 0
+    assert (capsys.readouterr().out.splitlines(), partial.exists()) == ([summary], False)
+    assert train("--out saved --resume --runs 2") == 1
+    assert "with --runs 1" in capsys.readouterr().err
+
+
+def test_a_folder_is_for_one_command_at_a_time(train, monkeypatch, capsys):
+    statuses = []
+    at_call(monkeypatch, torch.optim.Adam, "step", 1, lambda: statuses.append(train("--out run")))
+    assert (train("--out run"), statuses) == (0, [1])
+    assert "another command is training into run" in capsys.readouterr().err
 
 
 def test_patience_counts_epochs_since_the_best_one(train, monkeypatch):
     scores = iter([0.5, 0.4, 0.6, 0.6, 0.1, 0.2, 0.9])
-    monkeypatch.setattr(classes, "class_score", lambda *_: next(scores))
+    monkeypatch.setattr(node, "class_score", lambda *_: next(scores))
     assert train("--epochs 99 --patience 3 --out saved") == 0
     [run] = json.loads(Path("saved/results.json").read_text())["runs"]
     assert (run["best_epoch"], run["epochs"], run["val"]) == (3, 6, 0.6)
@@ -198,7 +211,7 @@ def on_each_rank(arrays, folder):
     torch.distributed.init_process_group("gloo")
     patch, words = pytest.MonkeyPatch(), f"train --dataset {arrays} {QUICK} --batch-size 40"
     patch.setenv("WORLD_SIZE", "1")
-    patch.setattr(inference, "RANGE_EDGES", 600)
+    patch.setattr(ranges, "RANGE_EDGES", 600)
     assert main([*exact(arrays), "--out", f"{folder}/three"]) == 0
     assert main(f"{words} --out {folder}/whole".split()) == 0
     if torch.distributed.get_rank() == 1:

@@ -4,18 +4,21 @@ import json
 
 import pytest
 import torch
+import torch_geometric.nn as pyg
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 import dropmessage_kernels as dm
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train.data import NodeData, NodeNumbers
-from dropmessage_kernels.train.edges import distinct_edges
+from dropmessage_kernels.train.config import MODELS, Config
+from dropmessage_kernels.train.data.edges import distinct_edges
+from dropmessage_kernels.train.data.inputs import node_vectors
+from dropmessage_kernels.train.data.record import NodeData
+from dropmessage_kernels.train.defaults import settings_for
 from dropmessage_kernels.train.generated import communities
-from dropmessage_kernels.train.models import build_model
-from dropmessage_kernels.train.sampled import inference
-from dropmessage_kernels.train.sampled.adjacency import Adjacency
-from dropmessage_kernels.train.sampled.task import OnBlocks, SampledTask
-from dropmessage_kernels.train.settings import MODELS, settings_for
+from dropmessage_kernels.train.model import build_model, ranges
+from dropmessage_kernels.train.model.adjacency import Adjacency
+from dropmessage_kernels.train.model.blocks import ThroughBlocks
+from dropmessage_kernels.train.tasks.sampled import SampledTask
 
 NODES = 50
 SHAPES = [
@@ -44,9 +47,9 @@ def task_and_network(weighted=False, embedded=False, **chosen):
     shape = {"layers": 3, "hidden": 6, "heads": 2, "hops": 2, "dtype": "float64", "drop": "none"}
     settings = settings_for("tables", **shape | {"fanout": [-1]} | chosen)
     edge_index, weight = awkward_edges(weighted)
-    x = NodeNumbers(torch.arange(NODES), NODES) if embedded else torch.randn(NODES, 4).double()
+    x = node_vectors(torch.arange(NODES), NODES) if embedded else torch.randn(NODES, 4).double()
     data = NodeData("", "", edge_index, x, torch.arange(NODES) % 2, edge_weight=weight)
-    network = build_model(x.shape[1], 2, settings, embedded=data.embedded).eval()
+    network = build_model(x.shape[1], 2, settings, vectors=data.vectors).eval()
     for value in network.state_dict().values():  # no bias of 0, and no variance of 1
         value += 0.3 * torch.rand_like(value) if value.is_floating_point() else 0
     expected = network(x[:], dm.Graph(edge_index, NODES, edge_weight=weight))
@@ -58,7 +61,7 @@ def test_blocks_of_all_edges_give_the_whole_graphs_outputs_and_gradients(shape):
     task, network, expected = task_and_network(**shape)
     batch = torch.tensor([49, 7, 3, 1, 20])
     blocks = task.sample(batch)
-    out = OnBlocks(network, 0.0)(task.data.x[blocks[0].sources], lambda: blocks)
+    out = network(task.data.x[blocks[0].sources], ThroughBlocks(blocks, 0.0, task.config))
     torch.testing.assert_close(out, expected[batch])
     gradients = (
         torch.autograd.grad(y.square().sum(), network.parameters()) for y in (out, expected[batch])
@@ -69,11 +72,25 @@ def test_blocks_of_all_edges_give_the_whole_graphs_outputs_and_gradients(shape):
 @pytest.mark.parametrize("in_place", [True, False], ids=["as on the host", "as on a GPU"])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_inference_by_ranges_is_exact(monkeypatch, shape, in_place):
-    monkeypatch.setattr(inference, "RANGE_EDGES", 30)
-    monkeypatch.setattr(inference, "_reads_host_memory", lambda _: in_place)
+    monkeypatch.setattr(ranges, "RANGE_EDGES", 30)
+    monkeypatch.setattr(ranges, "_reads_host_memory", lambda _: in_place)
     task, network, expected = task_and_network(**shape)
-    out, _ = inference.infer(network, task.data.x, task.adjacency, torch.float64)
+    out, _ = ranges.infer(network, task.data.x, task.adjacency)
     torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "stock"),
+    [
+        ({"model": "gcn"}, lambda: pyg.GCNConv(4, 2)),
+        ({"model": "gat"}, lambda: dm.nn.InputGATConv(4, 2)),
+        ({"model": "gat", "aggregate_first": False}, lambda: pyg.GATConv(4, 2)),
+    ],
+)
+def test_a_layer_is_the_one_that_it_is_named_after(shape, stock):
+    task, network, expected = task_and_network(**shape, layers=1)
+    (layer := stock().double()).load_state_dict(network.layers[0].state_dict())
+    torch.testing.assert_close(layer(task.data.x, task.data.edge_index), expected)
 
 
 def test_inference_never_asks_for_all_rows_of_wide_features(monkeypatch):
@@ -82,9 +99,9 @@ def test_inference_never_asks_for_all_rows_of_wide_features(monkeypatch):
             asked.append(rows.stop - rows.start)
             return torch.ones(asked[-1], 100)
 
-    monkeypatch.setattr(inference, "RANGE_ELEMENTS", 1000)
+    monkeypatch.setattr(ranges, "RANGE_ELEMENTS", 1000)
     network, asked = build_model(100, 2, settings_for("tables")), []
-    inference.infer(network, Wide(), Adjacency(awkward_edges(False)[0], NODES), torch.float32)
+    ranges.infer(network, Wide(), Adjacency(awkward_edges(False)[0], NODES, None, network.config))
     assert asked == [10] * 5
 
 
@@ -95,7 +112,7 @@ def dense(block):
 
 def test_a_sample_is_an_unbiased_choice_of_distinct_edges():
     edge_index, weight = awkward_edges(weighted=True)
-    adjacency = Adjacency(edge_index, NODES, weight, dtype=torch.float64)
+    adjacency = Adjacency(edge_index, NODES, weight, Config(dtype="float64"))
     (source, target), normalised = gcn_norm(edge_index, weight, NODES)
     expected = torch.zeros(NODES, NODES).double().index_put_((target, source), normalised)
     blocks = [adjacency.sample(torch.arange(NODES), 3) for _ in range(1000)]
@@ -108,7 +125,7 @@ def test_a_sample_is_an_unbiased_choice_of_distinct_edges():
 
 def test_any_two_edges_of_a_row_can_come_together():
     star = torch.stack([torch.arange(1, 7), torch.zeros(6, dtype=int)])
-    adjacency = Adjacency(star, 7)
+    adjacency = Adjacency(star, 7, None, Config())
     samples = (adjacency.sample(torch.tensor([0]), 2).sources.tolist() for _ in range(300))
     assert len(set(map(frozenset, samples))) == 15
 
@@ -132,7 +149,7 @@ def test_per_node_rates_follow_the_nodes_into_a_block():
     settings = settings_for("cora", p="column", fanout=[2], layers=1)
     task, batch = SampledTask(data, settings, 0), torch.tensor([9, 4, 30, 11])
     blocks = task.sample(batch)
-    out = OnBlocks(build_model(4, 2, settings), task.rate)(x[batch], lambda: blocks)
+    out = build_model(4, 2, settings)(x[batch], ThroughBlocks(blocks, task.rate, settings))
     assert out.any(dim=1).tolist() == [False, True, True, False]
 
 

@@ -4,7 +4,6 @@ import bz2
 import gzip
 import lzma
 import shutil
-from argparse import ArgumentParser
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +14,11 @@ import scipy.sparse
 import torch
 from torch_geometric.utils import to_undirected
 
-from dropmessage_kernels.train import edges
-from dropmessage_kernels.train.options import add_train
-from dropmessage_kernels.train.own_graph import load_own_graph
-from dropmessage_kernels.train.reading import codes
-from dropmessage_kernels.train.settings import settings_for
+from dropmessage_kernels.train.data import codes, edges
+from dropmessage_kernels.train.defaults import settings_for
 from dropmessage_kernels.train.tasks import LinkTask
 
-from .test_own_graph import assert_same
+from .test_own_graph import assert_same, inputs, read
 
 NODES = pd.DataFrame(
     {"id": [3, 1, 0, 2, 5, 4], "amount": [1.5, 2, 7, -1, 0, 2], "y": ["a", "b"] * 3}
@@ -36,7 +32,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def load(options="", **given):
+def load(options="", fitted=True, **given):
     """Each table is a frame, a text, a Path, None, or a name and a function that writes there."""
     words = ["--label", "y", "--directed", *options.split(" ") * bool(options)]
     for role, table in ({"nodes": NODES, "edges": EDGES} | given).items():
@@ -48,8 +44,7 @@ def load(options="", **given):
         elif isinstance(table, tuple):
             table[1](path := Path(table[0]))
         words += [f"--{role.replace('_', '-')}", str(path)] * (table is not None)
-    add_train(parser := ArgumentParser())
-    return load_own_graph(parser.parse_args(words))
+    return read(words, fitted)
 
 
 def text(table, **how):
@@ -206,9 +201,9 @@ def test_a_matrix_follows_the_table_or_the_ids(name):
 def test_edges_and_labels_alone_train_on_degrees_and_say_so():
     data = load(nodes=None, labels="id,y\n1,a\n7,b\n")
     assert data.name == "edges.csv with degrees as features"
-    assert data.features == ["log in-degree", "log out-degree"]
+    assert inputs(data) == ["log in-degree", "log out-degree"]
     degrees = np.log1p([(EDGES["target"] == int(node)).sum() for node in data.ids])
-    assert sorted(data.ids) == [*"0123457"]
+    assert sorted(data.ids) == [0, 1, 2, 3, 4, 5, 7]
     assert data.x[:, 0].tolist() == pytest.approx((degrees - degrees.mean()) / degrees.std())
 
 
@@ -234,9 +229,7 @@ def test_edges_are_merged_as_pyg_does(monkeypatch, set_threads, threads):
 
 def test_degrees_do_not_give_away_the_held_out_edges():
     pairs = pd.DataFrame(np.random.default_rng(0).integers(40, size=(200, 2)), columns=["a", "b"])
-    data = load(nodes=None, edges=pairs, labels="id,y\n1,a\n7,b\n")
-    task = LinkTask(data, settings_for("tables", task="link"), 0)
+    data = load(nodes=None, edges=pairs, labels="id,y\n1,a\n7,b\n", fitted=False)
+    task = LinkTask(data, settings_for("tables", task="link"))
     seen = task.graph.edge_index[1].bincount(minlength=40).log1p()
-    torch.testing.assert_close(
-        task.x[:, 0], (seen - data.degrees[0].means[0]) / data.degrees[0].scales[0]
-    )
+    torch.testing.assert_close(task.x[:, 0], (seen - seen.mean()) / seen.std(correction=0))

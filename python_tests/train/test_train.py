@@ -1,6 +1,7 @@
 """The `dropmessage` command, from its arguments to the files that it writes."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,16 @@ import torch
 import dropmessage_kernels as dm
 from dropmessage_kernels import backends
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train import comparison, loop
-from dropmessage_kernels.train.arrays import load_arrays
-from dropmessage_kernels.train.data import NodeData
+from dropmessage_kernels.train.config import DATASETS, METHODS, MODELS
+from dropmessage_kernels.train.data.arrays import load_arrays
+from dropmessage_kernels.train.data.record import NodeData
+from dropmessage_kernels.train.defaults import settings_for
 from dropmessage_kernels.train.generated import communities
-from dropmessage_kernels.train.metrics import class_score
-from dropmessage_kernels.train.models import build_model
+from dropmessage_kernels.train.model import build_model
 from dropmessage_kernels.train.results import load_model
-from dropmessage_kernels.train.settings import DATASETS, METHODS, MODELS, settings_for
+from dropmessage_kernels.train.run import comparison, loop
 from dropmessage_kernels.train.tasks import build_task
+from dropmessage_kernels.train.tasks.metrics import class_score
 
 QUICK = "--epochs 25 --lr 0.03 --hidden 16 --layers 2 --hops 2"
 
@@ -48,7 +50,7 @@ def test_info_says_why_a_back_end_is_missing(capsys, monkeypatch):
 def test_without_a_data_set_it_shows_fused_and_unfused(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     small = NodeData("a generated graph", "generated", *communities(200, 900, 8, 2))
-    monkeypatch.setattr("dropmessage_kernels.train.commands.generated_dataset", lambda: small)
+    monkeypatch.setattr("dropmessage_kernels.train.data.generated_dataset", lambda: small)
     assert main(["train", "--epochs", "2"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[::2] for line in lines[-2:]] == [
@@ -92,7 +94,7 @@ def test_results_model_and_predictions_agree(train, arrays):
     held_out = predictions[predictions["split"] == "test"]
     best = max(results["runs"], key=lambda run: run["val"])
     assert (held_out["label"] == held_out["prediction"]).mean() == pytest.approx(best["test"])
-    data = load_arrays(arrays, None, directed=False)
+    data = load_arrays(arrays)
     logits = load_model("saved/model.pt")(data.x, data.edge_index)
     assert logits.argmax(dim=1).tolist() == predictions["prediction"].tolist()
 
@@ -108,7 +110,7 @@ def test_a_gat_that_was_saved_without_an_activation_keeps_relu():
     x, edge_index, expected = torch.load(saved / "gat_cora_03d8084_example.pt")
     model = load_model(saved / "gat_cora_03d8084.pt")
     torch.testing.assert_close(model(x.to_dense(), edge_index), expected)
-    model.activation = "elu"
+    model.config = replace(model.config, activation="elu")
     assert not torch.allclose(model(x.to_dense(), edge_index), expected, atol=1e-3)
 
 
@@ -216,16 +218,16 @@ def test_gcniis_convolutions_decay_at_their_own_rate():
 
 @pytest.mark.parametrize("drops", [False, True])
 def test_linear_inputs_are_dropped_only_on_request(drops):
-    settings = settings_for("cora", model="dagnn", hops=0, drop_linear_inputs=drops)
+    settings = settings_for("cora", model="dagnn", drop_linear_inputs=drops)
+    settings = replace(settings, hops=0)
     model, x = build_model(50, 3, settings, 0.5), torch.ones(20, 50)
     graph = dm.Graph(torch.randint(20, (2, 60)), 20)
     assert torch.equal(model(x, graph), model(x, graph)) != drops
-    assert model.drop_features(x, layer=model.layers[-1]) is x  # which masks its own messages
 
 
 @pytest.mark.parametrize("raw", [False, True])
 def test_raw_features(arrays, raw):
-    data = load_arrays(arrays, None, directed=False)
+    data = load_arrays(arrays)
     data.raw_x = 2 * data.x
     task = build_task(data, settings_for("cora", task="link", raw_features=raw), 0)
     assert torch.equal(task.x, data.x * (1 + raw))

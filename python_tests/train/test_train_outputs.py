@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train import commands, results
+from dropmessage_kernels.train import results
 
 from .test_predict import TABLES, tables  # noqa: F401
 
@@ -21,7 +21,9 @@ TRAIN = f"train {TABLES} --label fraud --epochs 1 --hidden 4"
     "text", ["a\r=1", "a\n=1", "a;=1", "a\t=1", " =1", "\n@a", 'a",=1', "-5\n"]
 )
 def test_text_stays_in_its_cell(text, delimiter):
-    results.write_table(Path("out.csv"), pd.DataFrame({"id": [text], f"p({text})": [0.5]}))
+    results.write_table(
+        Path("out.csv"), pd.DataFrame({"id": [text], f"p({text})": [0.5]}), "guarded"
+    )
     with open("out.csv", newline="") as file:
         header, (cell, number) = csv.reader(file)
     assert (header, cell.removeprefix("'"), number) == (["id", f"p({text})"], text, "0.5")
@@ -51,7 +53,7 @@ def test_a_message_cannot_steer_the_terminal(capsys):
     ],
 )
 def test_paths_are_refused_before_the_data_is_read(monkeypatch, mine, options):
-    monkeypatch.setattr(commands, "load_own_graph", None)
+    monkeypatch.setattr("dropmessage_kernels.train.data.load", None)
     Path(mine).write_text('{"format": 1, "runs": "mine"}')
     Path("link.json").symlink_to("edges.csv")
     before = {path: path.read_bytes() for path in Path().iterdir()}

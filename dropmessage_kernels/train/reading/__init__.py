@@ -1,1 +1,0 @@
-"""From a user's files to nodes, edges and features, alike for training and predicting."""

@@ -1,1 +1,0 @@
-"""Training on sampled neighbourhoods, and inference layer by layer."""

@@ -1,0 +1,40 @@
+"""Scores of predicted probabilities, from scikit-learn."""
+
+import numpy as np
+from sklearn import metrics
+from torch import Tensor
+
+
+def finite(outputs: Tensor) -> Tensor:
+    if not outputs.isfinite().all():
+        raise ValueError("the model's output is not finite; lower --lr or the drop rate")
+    return outputs.double()
+
+
+def binary_score(metric: str, truth: np.ndarray, probability: np.ndarray) -> float:
+    if metric in ("accuracy", "f1"):
+        return float(getattr(metrics, f"{metric}_score")(truth, probability > 0.5))
+    return float(getattr(metrics, f"{metric}_score")(truth, probability))
+
+
+def mean_over_columns(metric: str, truth: Tensor, probability: Tensor) -> float:
+    """Of binary columns with NaN for no label. Columns with one class only are left out."""
+    scores = [
+        binary_score(metric, y[known].numpy() == 1, p[known].numpy())
+        for y, p, known in zip(truth.t(), probability.t(), ~truth.t().isnan(), strict=True)
+        if 0 < y[known].sum() < known.sum()
+    ]
+    if not scores:
+        raise ValueError(f"{metric} needs both classes in the validation set and in the test set")
+    return float(np.mean(scores))
+
+
+def class_score(metric: str, y: Tensor, probability: Tensor, positive: int) -> float:
+    """With two classes the score is `positive`'s; with more, the mean of all classes' scores."""
+    if metric == "accuracy":
+        return float((probability.argmax(dim=1) == y).double().mean())
+    classes = [positive] if probability.shape[1] == 2 else list(range(probability.shape[1]))
+    if metric == "f1" and len(classes) > 1:
+        return float(metrics.f1_score(y, probability.argmax(dim=1), average="macro"))
+    truth = y[:, None] == y.new_tensor(classes)
+    return mean_over_columns(metric, truth.float(), probability[:, classes])
