@@ -144,21 +144,22 @@ def test_bounds_balance_the_edges():
     assert (parts - degree.sum() / 4).abs().max() <= 50
 
 
-def train_arguments(arrays):
+def train_arguments(arrays, model="residual"):
     # With weight decay, Adam blows up the rounding noise in a bias that a batch norm cancels.
-    options = "--epochs 15 --dtype float64 --batch-norm --hidden 8 --p 0.3 --weight-decay 0"
+    options = f"--model {model} --epochs 15 --dtype float64 --hidden 8 --p 0.3 --weight-decay 0"
     return ["train", "--dataset", str(arrays), *options.split()]
 
 
 @pytest.mark.slow
-def test_training_under_torchrun_equals_one_process(pytestconfig, arrays, tmp_path):
+@pytest.mark.parametrize("model", ["residual", "gcn"])
+def test_training_under_torchrun_equals_one_process(pytestconfig, arrays, tmp_path, model):
     one, two = tmp_path / "one", tmp_path / "two"
-    assert main([*train_arguments(arrays), "--out", str(one)]) == 0
+    assert main([*train_arguments(arrays, model), "--out", str(one)]) == 0
     job = torchrun(
         "-m",
         "--",
         "dropmessage_kernels",
-        *train_arguments(arrays),
+        *train_arguments(arrays, model),
         "--out",
         two,
         cwd=pytestconfig.rootpath,

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from dropmessage_kernels.train.config import DATASETS, MODELS
+from dropmessage_kernels.train.config import DATASETS, PAPER_MODELS
 from dropmessage_kernels.train.options import count
 
 from .report import write_report
@@ -20,7 +20,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--page", type=Path, help="the Markdown page whose tables to fill; default: one in --out")
     add("--all", action="store_true", help="every published cell whose data is public")
     add("--datasets", nargs="+", choices=DATASETS, help="default: each section's own")
-    add("--models", nargs="+", choices=MODELS, help="default: each section's own")
+    add("--models", nargs="+", choices=PAPER_MODELS, help="default: each section's own")
     add(
         "--runs",
         type=count,

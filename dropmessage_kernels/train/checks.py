@@ -6,7 +6,7 @@ setting that this model or method lacks gets a warning, so that one command line
 
 from collections.abc import Iterable, Iterator
 
-from .config import Config, Files, Layout, Roles, names
+from .config import PAPER_MODELS, Config, Files, Layout, Roles, names
 from .options import PER_NODE_RATES, flag
 from .report import note
 
@@ -17,7 +17,10 @@ _MODELS_WITH = {
     "theta": ("gcnii",),
     "conv_weight_decay": ("gcnii",),
     "drop_linear_inputs": ("dagnn", "gcnii"),
-    "aggregate_first": ("gcn", "gat", "appnp"),
+    "aggregate_first": ("gcn", "gat", "appnp", "sage"),
+    "dropout": ("residual",),
+    "sparsity": ("residual",),
+    "batch_norm": (*PAPER_MODELS, "sage"),
 }
 
 
@@ -41,9 +44,18 @@ def check_data_options(config: Config) -> None:
     if config.dataset is None or config.array_file:
         warn(config, ["data_dir"], "it holds the built-in data sets only")
     if config.task == "link":
-        refuse(config, ["split_column", "labels"], "--task link holds out edges, not nodes")
+        refuse(
+            config,
+            ["split_column", "time_column", "labels"],
+            "--task link holds out edges, not nodes",
+        )
         refuse(config, ["batch_size"], "--task link trains on the whole graph")
+    if config.time_column:
+        refuse(config, ["split_column"], "--time-column makes the split already")
+    else:
+        refuse(config, ["edge_time_column"], "pass the nodes' --time-column too")
     if config.edges is None:
+        warn(config, ["scaling"], "only the columns of tables are scaled")
         for_tables = [name for name in names(Files, Layout, Roles) if name != "directed"]
         refuse(config, for_tables, "only for your own tables, so pass --edges")
         if not config.array_file:
@@ -81,7 +93,7 @@ def without_effect(grid: list[Config]) -> Iterator[tuple[list[str], str]]:
     for name, models in _MODELS_WITH.items():
         if c.model not in models:
             yield [name], f"it applies to {', '.join(models)}, not to {c.model}"
-    if c.layers == 1 and c.model != "gcnii":
+    if c.layers == 1 and c.model not in ("gcnii", "residual"):
         yield ["batch_norm", "activation"], "one layer has no hidden state"
         yield ["hidden"] * (c.task == "node"), "one layer has no hidden state"
         yield ["heads"] * (c.model == "gat"), "the last layer has one head"
@@ -93,6 +105,10 @@ def without_effect(grid: list[Config]) -> Iterator[tuple[list[str], str]]:
         yield ["drop_linear_inputs"], "it is for --drop message"
     if all(other.p != "column" for other in grid):
         yield ["rate_column"], "--p is not 'column'"
+    if c.task != "node":
+        yield ["class_weights", "baseline", "sparsity"], "it is for --task node"
+    if c.stand_in in ("embedding", "random"):
+        yield ["baseline"], "the trees would have no columns"
     if c.task == "link":
         yield ["label"], "--task link predicts edges; the column is only kept out of the features"
     if (c.patience or 0) >= c.epochs:

@@ -24,6 +24,14 @@ _SUMMARY_LINE = (
     "test {metric} {test_mean:.4f} ± {test_std:.4f} over {count} run(s) on the {backend} back end; "
     "saved in {folder}"
 )
+_TWO_CLASSES_LINE = (
+    "{positive!r} on the test set: average precision {average_precision_mean:.4f}; from a "
+    "probability of {threshold}, precision {precision_mean:.4f} and recall {recall_mean:.4f}"
+)
+_BASELINE_LINE = (
+    "boosted trees on {rows:,} training rows: test {metric} {baseline[columns]:.4f} on the nodes' "
+    "columns, {baseline[with_neighbours]:.4f} with their neighbours' means"
+)
 
 
 class Trained(NamedTuple):
@@ -93,12 +101,17 @@ def _check_finished(config: Config, results: dict[str, Any]) -> None:
 
 
 def _report(config: Config, summaries: list[dict[str, Any]]) -> None:
+    summary, runs = summaries[0], summaries[0]["runs"]
     if config.command == "compare":
-        say(f"\n{comparison.table(summaries)}\n\nsaved in {config.out}")
-    else:
-        say(
-            _SUMMARY_LINE.format(**summaries[0], count=len(summaries[0]["runs"]), folder=config.out)
-        )
+        say(f"\n{comparison.table(summaries)}\n")
+    elif "recall_mean" in summary:
+        low, *_, high = sorted(2 * [f"{run['threshold']:.3f}" for run in runs])
+        threshold = low if low == high else f"{low} to {high}"
+        say(_TWO_CLASSES_LINE.format(**summary, positive=runs[0]["positive"], threshold=threshold))
+    if "baseline" in summary:
+        say(_BASELINE_LINE.format(**summary, rows=runs[0]["baseline"]["training_rows"]))
+    line = "saved in {folder}" if config.command == "compare" else _SUMMARY_LINE
+    say(line.format(**summary, count=len(runs), folder=config.out))
 
 
 def _run(experiments: Experiments) -> None:

@@ -17,7 +17,8 @@ from .report import listed
 
 PLANETOID = ("cora", "citeseer", "pubmed")
 DATASETS = (*PLANETOID, "flickr", "ogbn-arxiv", "tolokers", "ogbg-molhiv", "ogbg-molpcba")
-MODELS = ("gcn", "gat", "appnp", "dagnn", "gcnii")
+PAPER_MODELS = ("gcn", "gat", "appnp", "dagnn", "gcnii")
+MODELS = (*PAPER_MODELS, "sage", "residual")
 METHODS = ("none", "dropout", "edge", "node", "message")
 FIXED_BY_TRAINING = ("directed", "exact_spelling", "reader")
 Words = tuple[str, ...]
@@ -78,6 +79,8 @@ class Roles:
     split_column: str | None = option(
         None, column, "train, val or test; default: such a column, or 60/20/20"
     )
+    time_column: str | None = option(None, column, "the oldest nodes train, and the newest test")
+    edge_time_column: str | None = option(None, column, "then training sees no later edge")
     rate_column: str | None = option(None, column, "each node's drop rate, for the rate 'column'")
 
 
@@ -97,7 +100,7 @@ class Settings:
 
     task: str = option("node", ("node", "link", "graph"))
     metric: str = option("accuracy", ("accuracy", "f1", "roc_auc", "average_precision"))
-    model: str = option("gcn", MODELS)
+    model: str = option("gcn", MODELS, "default: residual for your own data, else gcn")
     drop: str = option("message", METHODS, "default: message")
     p: float | str = option(0.2, rate, "the drop rate; one for each node: 'diversity' or 'column'")
     layers: int = option(2, count)
@@ -106,14 +109,19 @@ class Settings:
     hops: int = option(10, count)
     alpha: float = option(0.1, fraction, "the teleport of appnp and gcnii")
     theta: float = option(0.5, amount, "gcnii's layer k mixes in log(1 + theta / k) of its map")
-    activation: str = option("relu", ("relu", "elu"))
+    activation: str = option("relu", ("relu", "elu", "gelu"))
+    dropout: float = option(0.0, fraction, "within residual's blocks, besides --drop")
     batch_norm: bool = option(False, bool)
     aggregate_first: bool = option(True, bool, "or PyG's order, linear map first")
     drop_linear_inputs: bool = option(False, bool, "with --drop message, on dagnn and gcnii")
     raw_features: bool = option(False, bool, "or normalise the rows of a Planetoid data set")
     bond_features: bool = option(False, bool, "of molecules; default: with gcn")
+    scaling: str = option("standard", ("standard", "quantile"), "of a table's numbers")
+    class_weights: bool = option(False, bool, "weigh all classes equally in the loss")
     lr: float = option(0.005, amount)
     weight_decay: float = option(5e-4, amount)
+    sparsity: float = option(0.0, amount, "how hard residual tries to do without each column")
+    averaging: float = option(0.0, fraction, "score a running mean of the weights, of this decay")
     conv_weight_decay: float | None = option(None, amount, "of gcnii's convolutions")
     epochs: int = option(500, count)
     patience: int | None = option(None, count, "stop after so many epochs without a better score")
@@ -138,6 +146,7 @@ class Runs:
 
     runs: int = option(1, count, "default: 1, and 3 for compare")
     seed: int = option(0, options.seed, "of the first run; the others count up from it")
+    baseline: bool | None = option(None, bool, "compare with boosted trees; default: on own data")
     out: Any = option(None, Path, "default: a new folder in ./runs", metavar="DIR")
     json: Path | None = option(None, Path, "a further copy of the results")
     csv_text: str | None = option(None, ("exact", "guarded"), "for ids that look like formulas")
@@ -183,6 +192,11 @@ class Config(Files, Layout, Roles, Data, Settings, Grid, Runs):
     def depth(self) -> int:
         """The hops from a node to the farthest that its output depends on."""
         return {"appnp": self.layers * self.hops, "dagnn": self.hops}.get(self.model, self.layers)
+
+    @property
+    def averages(self) -> bool:
+        """Whether a hop is the neighbours' mean, and not GCN's sum with self-loops."""
+        return self.model in ("sage", "residual")
 
     @property
     def weight_dtype(self) -> torch.dtype:

@@ -18,7 +18,9 @@ def paper_rate(task: str, family: str, model: str, drop: str) -> float | None:
 def with_defaults(config: Config, family: str) -> Config:
     """Fills in the settings that were not given."""
     task, model = config.task, config.model
-    values: dict[str, Any] = {"p": paper_rate(task, family, model, config.drop) or config.p}
+    model = model if "model" in config.given else _DEFAULTS["models"].get(f"{task} {family}", model)
+    values: dict[str, Any] = {"model": model}
+    values["p"] = paper_rate(task, family, model, config.drop) or config.p
     kinds = ("planetoid", family) if family in PLANETOID else (family,)
     pairs = [f"{kind} {model}" for kind in ("any", *kinds)]
     keys = [model, *kinds, *pairs, task, *[f"{task} {kind}" for kind in kinds]]

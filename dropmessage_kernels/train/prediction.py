@@ -21,8 +21,8 @@ from .model.adjacency import Adjacency
 from .model.ranges import infer
 from .report import listed, note
 from .run import outputs
+from .tasks.decision import Decision
 from .tasks.link import pair_table
-from .tasks.node import class_columns
 
 Tabular = str | PathLike[str] | pd.DataFrame
 
@@ -66,6 +66,11 @@ def _column_values(joined: Joined, features: list[Feature]) -> list[np.ndarray]:
     missing = {f.column: int(f.is_missing(cells).sum()) for f, cells in pairs if not f.had_missing}
     if counts := _counted("cell(s) of a new category", new) + _counted("missing cell(s)", missing):
         note(f"not seen in training, and taken as its mean: {'; '.join(counts)}")
+    if moved := [words for feature, cells in pairs if (words := feature.drift(cells))]:
+        more = f" and {len(moved) - 5:,} more" if len(moved) > 5 else ""
+        note(
+            f"warning: far from training's values, so check the units: {', '.join(moved[:5])}{more}"
+        )
     return values
 
 
@@ -172,7 +177,8 @@ def predict(
 
     if asked is None:
         label_type = preparation["label_type"] or type_name(None, pa.array(classes))
-        scores = Scores(given.assign(**class_columns(logits, classes, label_type)), None)
+        columns = Decision(**saved["decision"]).columns(logits, classes, label_type)
+        scores = Scores(given.join(pd.DataFrame(columns)), None)
     else:
         scores = Scores(pair_table(given["id"].array, asked, edge_dot(logits, logits, asked)), None)
     if embeddings:

@@ -48,6 +48,14 @@ def summary(name: str, config: Config, records: list[dict[str, Any]]) -> dict[st
         values = [record[part] for record in records]
         content[f"{part}_mean"] = statistics.fmean(values)
         content[f"{part}_std"] = statistics.stdev(values) if len(values) > 1 else 0.0
+    if all("threshold" in record for record in records):
+        for own in ("average_precision", "precision", "recall"):
+            content[f"{own}_mean"] = statistics.fmean(record[own] for record in records)
+    if all("baseline" in record for record in records):
+        content["baseline"] = {
+            kind: statistics.fmean(record["baseline"][kind]["test"] for record in records)
+            for kind in ("columns", "with_neighbours")
+        }
     return content | {"settings": config.part(Settings), "runs": records}
 
 
@@ -102,6 +110,7 @@ def write_model(folder: Path, config: Config, task: Any, model: torch.nn.Module)
     content |= {"state_dict": model.state_dict(), "preparation": None}
     if isinstance(data, NodeData):
         content["classes"] = data.classes
+        content["decision"] = asdict(task.decision) if config.task == "node" else {}
     if isinstance(data, NodeData) and (tables := data.tables):
         content["embedded"] = tables.ids.to_pylist() if data.featureless == "embedding" else None
         content["preparation"] = {
@@ -143,6 +152,7 @@ def migrate_weights(state: dict[str, Any]) -> None:
 def read_model(path: Path | str) -> dict[str, Any]:
     content = read_saved(path, "model", "state_dict", MODEL_FORMAT_VERSION)
     if content["format"] < 3:
+        content["decision"] = {}
         migrate_weights(content["state_dict"])
         content["vectors"] = [(len(ids), 64, 1.0)] if (ids := content.get("embedded")) else []
         if preparation := content.get("preparation"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dropmessage_kernels as dm
-from dropmessage_kernels.train.config import MODELS
+from dropmessage_kernels.train.config import PAPER_MODELS
 from dropmessage_kernels.train.defaults import settings_for
 from dropmessage_kernels.train.model import build_model, sparse
 
@@ -153,7 +153,7 @@ def assert_same_on_sparse_features(x, graph, p=0.5, **chosen):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*PAPER_MODELS, "sage"])
 @pytest.mark.parametrize("drop", ["none", "edge", "node", "message"])
 def test_the_trainers_models_give_what_they_do_on_dense_features(model, drop):
     graph = dm.Graph(torch.randint(30, (2, 90)), 30)

@@ -31,7 +31,7 @@ def model_with_bonds(p=0.0, **chosen):
 
 
 def with_bonds(network, x, edge_index, kinds):
-    return network(x, WithBonds(network, dm.Graph(edge_index, len(x)), kinds, x.dtype))
+    return network(x, WithBonds(network, x, dm.Graph(edge_index, len(x)), kinds))
 
 
 def test_the_layer_is_gcn_on_gated_messages():

@@ -11,11 +11,14 @@ import torch
 
 import dropmessage_kernels as dm
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train.config import METHODS, MODELS
+from dropmessage_kernels.train.config import METHODS, PAPER_MODELS
 from dropmessage_kernels.train.data.record import Molecules, NodeData, Split
+from dropmessage_kernels.train.defaults import settings_for
 from dropmessage_kernels.train.generated import communities
-from dropmessage_kernels.train.model import Network, sparse
+from dropmessage_kernels.train.model import Network, build_model, sparse
 from dropmessage_kernels.train.model.blocks import ThroughBlocks
+from dropmessage_kernels.train.model.whole import Whole
+from dropmessage_kernels.train.tasks import build_task
 from dropmessage_kernels.train.tasks.sampled import SampledTask
 
 P, WIDTH, NODES = 0.15, 2, 20_000
@@ -91,7 +94,8 @@ def check_rate(network, model, drop, apply=whole_graph, in_blocks=False):
 
 @pytest.mark.parametrize("drop", METHODS)
 @pytest.mark.parametrize(
-    ("task", "model"), [*(("node", model) for model in MODELS), ("link", "gat"), ("graph", "gcn")]
+    ("task", "model"),
+    [*(("node", model) for model in PAPER_MODELS), ("link", "gat"), ("graph", "gcn")],
 )
 def test_on_each_model_and_each_task(trained, task, model, drop):
     check_rate(trained(task, f"--model {model} --drop {drop}"), model, drop)
@@ -114,7 +118,7 @@ def test_on_sparse_features(trained, monkeypatch, model, drop, order):
 
 
 @pytest.mark.parametrize("drop", METHODS)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", PAPER_MODELS)
 def test_in_sampled_training(monkeypatch, tmp_path, model, drop):
     seen, loss = [], SampledTask._loss
 
@@ -133,3 +137,23 @@ def test_in_sampled_training(monkeypatch, tmp_path, model, drop):
     assert main([*words.split(), "--out", str(tmp_path)]) == 0
     settings, network = seen[-1]
     check_rate(with_positive_weights(network), model, drop, apply, in_blocks=True)
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+@pytest.mark.parametrize("drop", ["none", "edge", "message"])
+def test_a_mean_of_the_neighbours(drop, in_blocks):
+    """Each node has one neighbour, so its mean is whole, or has lost something."""
+    config = settings_for("tables", drop=drop, p=P, layers=1, fanout=[3] if in_blocks else None)
+    x, edge_index = (
+        torch.ones(NODES, WIDTH),
+        torch.stack([torch.arange(NODES).roll(1), torch.arange(NODES)]),
+    )
+    task = build_task(NodeData("", "", edge_index, x, torch.arange(NODES) % 2), config, 0)
+    if in_blocks:
+        walk = ThroughBlocks(task.sample(torch.arange(NODES)), task.rate, config)
+    else:
+        (walk := Whole(build_model(WIDTH, 2, config, task.rate), x, task.graph)).begin_layer()
+    draws = {"none": 0, "edge": 1, "message": WIDTH}[drop]
+    assert float(walk.send(x).all(dim=1).double().mean()) == pytest.approx(
+        (1 - P) ** draws, abs=0.015
+    )

@@ -23,7 +23,7 @@ Y = (rng.random(COUNT) < 0.3).astype(int)
 NODES = pd.DataFrame({"id": range(COUNT), "amount": rng.normal(Y).round(3), "y": Y})
 EDGES = pd.DataFrame(rng.integers(100, size=(400, 2)), columns=["source", "target"])
 SPLIT = ["train"] * 80 + ["val"] * 20 + ["test"] * 20
-QUICK = {"label": "y", "epochs": 2, "hidden": 4}
+QUICK = {"label": "y", "epochs": 2, "hidden": 4, "baseline": False}
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,7 @@ def test_no_held_out_pair_is_trained_on_or_comes_twice(directed):
 
 def test_nothing_is_fitted_on_held_out_rows():
     """The test rows have no edges, so nothing in them may move the other rows' scores."""
-    nodes, options = NODES.assign(part=SPLIT, kind=["a", "b"] * 60), QUICK | {"batch_norm": False}
+    nodes, options = NODES.assign(part=SPLIT, kind=["a", "b"] * 60), QUICK
     changed = nodes.copy()
     changed.loc[100:, ["amount", "kind"]] = [[1e4, "c"], [np.nan, None]] * 10
     first, second = (train(nodes=n, edges=EDGES, **options).predictions for n in (nodes, changed))

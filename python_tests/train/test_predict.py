@@ -10,8 +10,9 @@ import torch
 
 from dropmessage_kernels.cli import main
 from dropmessage_kernels.train import predict
-from dropmessage_kernels.train.model.whole import Whole
+from dropmessage_kernels.train.model.walk import Walk
 from dropmessage_kernels.train.results import load_model
+from dropmessage_kernels.train.tasks.decision import Decision
 
 COUNT = 80
 rng = np.random.default_rng(0)
@@ -38,7 +39,7 @@ def tables(tmp_path, monkeypatch):
 
 
 def train(options="", tables=TABLES):
-    words = f"train {tables} --label fraud --epochs 3 --hidden 8 --out run {options}"
+    words = f"train {tables} --label fraud --epochs 3 --hidden 8 --out run --no-baseline {options}"
     assert main(words.split()) == 0
     return read("run/predictions.csv")
 
@@ -51,6 +52,10 @@ def shuffled(table):
     return table.sample(frac=1, random_state=1).iloc[:, ::-1]
 
 
+def chance_of(logits):
+    return Decision(**torch.load("run/model.pt")["decision"]).probabilities(logits)[:, 1].tolist()
+
+
 def chances(table):
     return table.set_index("id")["p(yes)"].astype(float).loc[IDS].to_numpy()
 
@@ -59,6 +64,7 @@ def chances(table):
     "options",
     [
         "",
+        "--model sage --weight-column sum",
         "--directed --weight-column sum --model appnp --hops 2",
         "--batch-size 16 --model gat --heads 2",
         "--featureless degrees --directed",
@@ -93,7 +99,7 @@ def test_reading_options_are_saved_and_can_be_changed():
 
 
 def test_what_training_never_saw_is_counted_and_touches_no_other_node(capsys):
-    expected, nodes = chances(train()), NODES.copy()
+    expected, nodes = chances(train("--scaling standard")), NODES.copy()
     nodes.loc[COUNT - 1, ["amount", "kind", "fraud"]] = [1e300, "casino", "maybe"]
     nodes.loc[COUNT] = ["new", np.nan, np.nan, "casino", "YES"]
     [amount, *_] = torch.load("run/model.pt")["preparation"]["features"]
@@ -110,13 +116,13 @@ def test_what_training_never_saw_is_counted_and_touches_no_other_node(capsys):
 
 
 def test_new_nodes_have_an_embedding_of_zeros(capsys):
-    train("--featureless embedding")
+    train("--featureless embedding --model gcn")
     nodes = pd.DataFrame({"account": ["new", "newer", *IDS]})
     scores = predict("run", nodes=nodes, edges=EDGES).predictions["p(yes)"]
     assert "2 node(s)" in capsys.readouterr().err
     model = load_model("run/model.pt")
     assert not model.embedded[0].weight[COUNT].any()
-    alone = model(torch.tensor([COUNT]), torch.zeros(2, 0, dtype=int)).softmax(dim=1)[0, 1].item()
+    alone = chance_of(model(torch.tensor([COUNT]), torch.zeros(2, 0, dtype=int)))[0]
     assert scores[:2].tolist() == pytest.approx([alone, alone])
 
 
@@ -126,11 +132,8 @@ def test_embeddings_are_the_last_layers_input():
     table = predict("run", nodes="nodes.csv", edges="edges.csv", embeddings=True).embeddings
     assert list(table) == ["id", *(f"h{place}" for place in range(8))]
     assert np.array_equal(np.load("states.npy"), table.set_index("id").loc[IDS])
-    ends = EDGES[["payer", "payee"]].map(lambda name: int(name[1:])).to_numpy().T
-    edge_index = torch.tensor(np.hstack([ends, ends[::-1]])).unique(dim=1)
-    model = load_model("run/model.pt")
-    logits = model.layers[-1](Whole(model, edge_index), torch.tensor(np.load("states.npy")), None)
-    assert logits.softmax(dim=1)[:, 1].tolist() == pytest.approx(expected, abs=1e-6)
+    logits = load_model("run/model.pt").layers[-1](Walk(), torch.tensor(np.load("states.npy")))
+    assert chance_of(logits) == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_link_model_scores_pairs():

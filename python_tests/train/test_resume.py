@@ -19,7 +19,7 @@ from dropmessage_kernels.train.tasks import node
 
 from .test_drop_rates import data_for
 
-QUICK = "--epochs 4 --hidden 8 --layers 2"
+QUICK = "--epochs 4 --hidden 8 --layers 2 --no-baseline"
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_a_resumed_run_keeps_the_defaults_that_it_started_with(train, monkeypatc
     assert train("--out whole") == 0
     signal_at_step(monkeypatch, 2)
     assert train("--out parts") == 143
-    monkeypatch.setitem(defaults._DEFAULTS["settings"], "node", {"activation": "elu"})
+    monkeypatch.setitem(defaults._DEFAULTS["settings"], "node", {"dropout": 0.5})
     assert main(["train", "--resume", "parts"]) == 0
     assert_same_bits("whole", "parts")
 
@@ -136,7 +136,7 @@ def test_after_a_crash_compare_goes_on_from_the_last_interval(
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("train --resume parts --lr 0.1", "with --lr 0.005"),
+        ("train --resume parts --lr 0.1", "with --lr 0.01"),
         ("train --resume parts --seed 0", "with --seed 3"),
         ("train --resume parts --dataset changed.npz", "the data has changed"),
         ("train --resume parts --out other", "name one folder"),
@@ -179,8 +179,8 @@ def test_a_folder_is_for_one_command_at_a_time(train, monkeypatch, capsys):
 
 
 def test_patience_counts_epochs_since_the_best_one(train, monkeypatch):
-    scores = iter([0.5, 0.4, 0.6, 0.6, 0.1, 0.2, 0.9])
-    monkeypatch.setattr(node, "class_score", lambda *_: next(scores))
+    scores = iter([0.5, 0.4, 0.6, 0.6, 0.1, 0.2])
+    monkeypatch.setattr(node.Classification, "score", lambda *_: next(scores))
     assert train("--epochs 99 --patience 3 --out saved") == 0
     [run] = json.loads(Path("saved/results.json").read_text())["runs"]
     assert (run["best_epoch"], run["epochs"], run["val"]) == (3, 6, 0.6)
@@ -202,7 +202,7 @@ def test_three_ranks_under_ddp(pytestconfig, arrays, tmp_path):
 
 def exact(arrays):
     """Without a random draw after the order of the first epoch, so ranks change nothing."""
-    options = "--batch-size 50 --fanout all --drop none --dtype float64 --no-batch-norm"
+    options = "--batch-size 50 --fanout all --drop none --dtype float64 --dropout 0"
     return f"train --dataset {arrays} --epochs 1 --hidden 8 {options}".split()
 
 

@@ -24,6 +24,7 @@ NODES = 50
 SHAPES = [
     *({"model": model} for model in MODELS),
     {"model": "gcn", "weighted": True},
+    {"model": "residual", "weighted": True},
     {"model": "gcn", "aggregate_first": False, "layers": 1},
     {"model": "gcn", "embedded": True},
     {"model": "appnp", "weighted": True, "aggregate_first": False},
@@ -83,6 +84,7 @@ def test_inference_by_ranges_is_exact(monkeypatch, shape, in_place):
     ("shape", "stock"),
     [
         ({"model": "gcn"}, lambda: pyg.GCNConv(4, 2)),
+        ({"model": "sage"}, lambda: pyg.SAGEConv(4, 2)),
         ({"model": "gat"}, lambda: dm.nn.InputGATConv(4, 2)),
         ({"model": "gat", "aggregate_first": False}, lambda: pyg.GATConv(4, 2)),
     ],
@@ -100,7 +102,7 @@ def test_inference_never_asks_for_all_rows_of_wide_features(monkeypatch):
             return torch.ones(asked[-1], 100)
 
     monkeypatch.setattr(ranges, "RANGE_ELEMENTS", 1000)
-    network, asked = build_model(100, 2, settings_for("tables")), []
+    network, asked = build_model(100, 2, settings_for("tables", model="gcn")), []
     ranges.infer(network, Wide(), Adjacency(awkward_edges(False)[0], NODES, None, network.config))
     assert asked == [10] * 5
 
@@ -163,7 +165,7 @@ def test_per_node_rates_follow_the_nodes_into_a_block():
     ],
 )
 def test_it_learns(arrays, tmp_path, options):
-    quick = "--epochs 8 --batch-size 40 --lr 0.02 --hidden 16 --layers 2 --hops 2"
+    quick = "--epochs 8 --batch-size 40 --lr 0.02 --hidden 16 --layers 2 --hops 2 --no-baseline"
     assert main(f"train --dataset {arrays} --out {tmp_path} {quick} {options}".split()) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["settings"]["fanout"]

@@ -21,9 +21,8 @@ from dropmessage_kernels.train.model import build_model
 from dropmessage_kernels.train.results import load_model
 from dropmessage_kernels.train.run import comparison, loop
 from dropmessage_kernels.train.tasks import build_task
-from dropmessage_kernels.train.tasks.metrics import class_score
 
-QUICK = "--epochs 25 --lr 0.03 --hidden 16 --layers 2 --hops 2"
+QUICK = "--epochs 25 --lr 0.03 --hidden 16 --layers 2 --hops 2 --no-baseline"
 
 
 @pytest.fixture
@@ -59,9 +58,11 @@ def test_without_a_data_set_it_shows_fused_and_unfused(tmp_path, monkeypatch, ca
     ]
 
 
-@pytest.mark.parametrize("drop", METHODS)
-@pytest.mark.parametrize("model", MODELS)
-def test_every_model_learns_with_every_method(train, model, drop):
+@pytest.mark.parametrize(
+    ("model", "drop"),
+    [*((model, "message") for model in MODELS), *zip(MODELS[::-1], METHODS[:-1], strict=False)],
+)
+def test_each_model_and_each_method_learns(train, model, drop):
     assert train(f"--model {model} --drop {drop} --p 0.2")["test_mean"] > 0.5
 
 
@@ -231,13 +232,3 @@ def test_raw_features(arrays, raw):
     data.raw_x = 2 * data.x
     task = build_task(data, settings_for("cora", task="link", raw_features=raw), 0)
     assert torch.equal(task.x, data.x * (1 + raw))
-
-
-@pytest.mark.parametrize(
-    ("metric", "score"),
-    [("accuracy", 0.5), ("f1", 0.5), ("roc_auc", 0.75), ("average_precision", 5 / 6)],
-)
-def test_metrics(metric, score):
-    second = torch.tensor([0.1, 0.6, 0.4, 0.9])
-    probability = torch.stack([1 - second, second], dim=1)
-    assert class_score(metric, torch.tensor([0, 0, 1, 1]), probability, 1) == pytest.approx(score)

@@ -20,7 +20,9 @@ from .edges import edges_as_read
 from .inputs import SparseRows
 from .matrix import is_matrix, read_matrix
 from .parquet import is_parquet
+from .record import Edges
 from .spelling import as_ids, present, refuse_rounded_ids
+from .splits import read_times
 from .table import LAYOUT, Table
 from .types import type_name, typed
 
@@ -83,12 +85,13 @@ class Joined:
     """
 
     def __init__(self, config: Config, index_dtype: Any = np.int64) -> None:
+        self.index_dtype = index_dtype
         self.config, sources = config, _tables_among(config)
         roles = [role for role in _ID_FIELDS if role in sources]
         self.tables = {role: Table(sources[role], config, role) for role in roles}
         edges, side = self._open_edges(config.edges)
         self.edges_path, self.edge_columns = edges.path, edges.columns
-        taken = [config.label, config.split_column, config.rate_column]
+        taken = [config.label, config.split_column, config.rate_column, config.time_column]
         taken += [*config.ignore, *config.categorical]
         own_ids = {role: self._ids_of(role, edges, taken) for role in roles}
 
@@ -104,6 +107,7 @@ class Joined:
             self._lister = f"{edges.path if matrix is None else name}, whose rows count from 0"
         rows = _row_numbers(self._matrix_rows(side, str(edges.path))) if side else None
         ends, weight = self._read_edges(edges, own_ids.get("labels"), rows)
+        self._rows = (ends, weight) if config.edge_time_column else None
         del edges
         pa.default_memory_pool().release_unused()
         self.edge_index, self.edge_weight = edges_as_read(
@@ -165,6 +169,9 @@ class Joined:
         ends, known = self._numbered(
             edges, codes, places(texts, self.ids if rows is None else rows)
         )
+        if self.config.edge_time_column:
+            times, is_numeric = read_times(edges, self.config.edge_time_column, True)
+            self.edge_times = times[known], is_numeric
         if (column := self.config.weight_column) is None:
             return ends, None
         if column in (source, target):
@@ -173,6 +180,12 @@ class Joined:
         if (wrong := ~((weight >= 0) & (weight < 1e30))).any():
             edges.refuse(column, wrong, "is not a weight from 0 to 1e30")
         return ends, weight[known]
+
+    def edges_until(self, time: float) -> Edges:
+        assert self._rows is not None
+        (ends, weight), kept = self._rows, self.edge_times[0] <= time
+        weight = None if weight is None else weight[kept]
+        return edges_as_read(ends[:, kept], weight, self.config.directed, self.index_dtype)
 
     def read_pairs(self, source: Any) -> np.ndarray:
         """More pairs of the same nodes, in a table laid out as the edges are."""

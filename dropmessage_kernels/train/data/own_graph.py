@@ -12,8 +12,9 @@ from ..report import listed, note
 from . import screening
 from .features import MAX_ONE_HOT, Feature, kind_of, recognise
 from .joined import FEATURE_ROLES, Joined
-from .record import MAX_CLASSES, UNLABELLED, NodeData, Split, Tables
+from .record import MAX_CLASSES, UNLABELLED, NodeData, Tables
 from .spelling import codes_among, distinct_names
+from .splits import read_times, split_by_name, split_by_time
 from .table import Table
 
 _LISTED_FEATURES = 200
@@ -57,7 +58,7 @@ def _kinds(joined: Joined) -> dict[str, str]:
             joined.holder(column)  # raises
     if c.label in c.features:
         raise ValueError(f"the label {c.label!r} cannot also be a feature")
-    used = [c.label, c.split_column, c.rate_column]
+    used = [c.label, c.split_column, c.rate_column, c.time_column]
     columns = c.features or [
         column
         for role, table in joined.tables.items()
@@ -86,18 +87,23 @@ def _split_columns(joined: Joined) -> list[str]:
     ]
 
 
-def _read_split(table: Table, column: str, y: Tensor) -> Split:
-    part = table.text(column).str.lower().map(screening.PARTS).astype("float64")
-    if (wrong := part.isna() & ~table.is_missing(column)).any():
-        table.refuse(column, wrong, "is not train, val or test")
-    parts = torch.tensor(part.to_numpy())
-    split = Split.of_masks(*((parts == number) & (y != UNLABELLED) for number in range(3)))
-    if empty := [name for name, rows in split._asdict().items() if not len(rows)]:
-        raise ValueError(
-            f"{table.path}: the split in {column!r} has no labelled node in {empty[0]}; add some, "
-            "or list the column after --ignore and not after --split-column"
-        )
-    return split
+def _split_by_time(joined: Joined, data: NodeData, column: str) -> Lines:
+    table, c = joined.holder(column), joined.config
+    times, is_numeric = read_times(table, column, data.y.numpy() != UNLABELLED)
+    ends = split_by_time(data, table, column, times)
+    first, second = (table.text(column)[times == end].iloc[0] for end in ends)
+    counts = ", ".join(f"{len(rows):,}" for rows in data.splits[0])
+    line = f"{column!r}: train until {first}, val until {second}, then test ({counts} nodes)"
+    if c.edge_time_column is None:
+        return [("split", f"{line}; all see every edge, without --edge-time-column")]
+    if joined.edge_times[1] != is_numeric:
+        raise ValueError(f"{column!r} and {c.edge_time_column!r} must both be dates, or numbers")
+    data.earlier = {"train": joined.edges_until(ends[0]), "val": joined.edges_until(ends[1])}
+    train, val = (edge_index.shape[1] for edge_index, _ in data.earlier.values())
+    return [
+        ("split", line),
+        ("split", f"{c.edge_time_column!r}: train sees {train:,} edges, val {val:,}"),
+    ]
 
 
 def _read_rates(table: Table, column: str) -> Tensor:
@@ -151,10 +157,15 @@ def _feature_lines(joined: Joined, data: NodeData, reasons: dict[str, str]) -> L
         lines.append(("features", f"{width:,} columns of a matrix, as they are"))
     if data.featureless:
         lines.append(("features", f"none, so {data.featureless}"))
-    left = {joined.edges_path: (joined.edge_columns, {c.source, c.target, c.weight_column})}
+    left = {
+        joined.edges_path: (
+            joined.edge_columns,
+            {c.source, c.target, c.weight_column, c.edge_time_column},
+        )
+    }
     for role, table in joined.tables.items():
         read = {feature.column for feature in data.features if role in FEATURE_ROLES}
-        used = {joined.id_column(role), c.label, c.split_column, c.rate_column}
+        used = {joined.id_column(role), c.label, c.split_column, c.rate_column, c.time_column}
         left[table.path] = (table.columns, {*used, *read, *reasons})
     for path, (columns, taken) in left.items():
         if unused := [column for column in columns if column not in taken]:
@@ -180,7 +191,7 @@ def _note_loose_rows(joined: Joined, y: Tensor) -> None:
 def load_own_graph(config: Config, index_dtype: Any = np.int64) -> NodeData:
     joined = Joined(config, index_dtype)
     c, splits = joined.config, _split_columns(joined)
-    if splits and c.split_column is None and c.task == "node":
+    if splits and not (c.split_column or c.time_column) and c.task == "node":
         if len(splits) > 1:
             raise ValueError(f"the split could be {listed(splits)}; choose with --split-column")
         c = joined.config = replace(c, split_column=splits[0])
@@ -197,8 +208,10 @@ def load_own_graph(config: Config, index_dtype: Any = np.int64) -> NodeData:
     data.edge_weight, width = joined.edge_weight, joined.matrix.shape[1]
     data.tables = Tables(joined.ids, *joined.as_given(), c.part(Layout), width)
     if c.split_column:
-        data.splits = [_read_split(joined.holder(c.split_column), c.split_column, y)]
+        split_by_name(data, joined.holder(c.split_column), c.split_column)
         lines.append(("split", repr(c.split_column)))
+    elif c.time_column:
+        lines += _split_by_time(joined, data, c.time_column)
     if c.rate_column:
         data.rates = _read_rates(joined.holder(c.rate_column), c.rate_column)
         lines.append(("rates", repr(c.rate_column)))

@@ -15,6 +15,7 @@ from .inputs import Coded, Features
 
 UNLABELLED = -1
 MAX_CLASSES = 1000
+Edges = tuple[Tensor, Tensor | None]  # edge_index and weights
 
 
 class Tables(NamedTuple):
@@ -54,6 +55,8 @@ class NodeData:
     features: list[Feature] = field(default_factory=list)  # of columns, or of degrees
     values: list[np.ndarray] = field(default_factory=list)  # of each column, until `fitted`
     tables: Tables | None = None
+    held_out: Tensor | None = None  # with a given split, also the unlabelled nodes of val and test
+    earlier: dict[str, Edges] = field(default_factory=dict)  # all that "train" and "val" may see
 
     def __post_init__(self) -> None:
         self.classes = self.classes or [str(number) for number in range(int(self.y.max()) + 1)]
@@ -83,6 +86,13 @@ class NodeData:
         pairs = [f.fitted(own, seen, config) for f, own in zip(self.features, values, strict=True)]
         features, values = map(list, zip(*pairs, strict=True))
         return replace(self, x=encode(features, values, self.x), features=features, values=[])
+
+    def with_edges(self, edge_index: Tensor, weight: Tensor | None) -> "NodeData":
+        data = replace(self, edge_index=edge_index, edge_weight=weight)
+        if self.featureless == "degrees" and self.x.shape[1]:
+            degrees = log_degrees(self.features, edge_index, self.nodes)
+            data.x = encode(self.features, degrees, torch.empty(self.nodes, 0))
+        return data
 
     def split(self, seed: int) -> Split:
         """One of the given splits, or 60%, 20% and 20% of each class."""

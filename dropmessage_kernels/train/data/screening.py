@@ -21,7 +21,7 @@ def is_split(table: Table, column: str) -> bool:
 
     if not re.match("(large_|dictionary<values=(large_)?)?string", str(table.stored_type(column))):
         return False
-    if words_in(table.sample) - PARTS.keys():
+    if table.sample.plain_numbers(column) is not None or words_in(table.sample) - PARTS.keys():
         return False
     return len(parts := words_in(table)) > 1 and parts <= PARTS.keys()
 

@@ -1,5 +1,6 @@
 """One CSV, TSV or Parquet file, and errors that name its rows and columns."""
 
+import contextlib
 import copy
 import re
 import uuid
@@ -198,6 +199,15 @@ class Table:
         kind = self.stored_type(column)
         return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
+    def plain_numbers(self, column: str) -> np.ndarray | None:
+        """If every cell is a finite number as it stands, which is quick to find."""
+        is_plain = self.layout.decimal == "." and not self.layout.missing and self.layout.reader > 1
+        if self.is_text and is_plain:
+            with contextlib.suppress(pa.ArrowInvalid):
+                numbers = self._cells[self.require(column)].cast(pa.float64()).to_numpy()
+                return numbers if np.isfinite(numbers).all() else None
+        return None
+
     def _parsed(self, text: "pd.Series[str]") -> np.ndarray:
         if self.layout.decimal == ",":  # swapped, so that a thousands point is refused
             text = text.str.translate(str.maketrans(",.", ".,"))
@@ -215,6 +225,8 @@ class Table:
 
     def numbers(self, column: str, remedy: str = "") -> np.ndarray:
         """As float64, with NaN for missing values."""
+        if (numbers := self.plain_numbers(column)) is not None:
+            return numbers
         missing = self.is_missing(column)
         if self.has_number_type(column):
             numbers = self._cells[column].cast(pa.float64(), safe=False).to_numpy()

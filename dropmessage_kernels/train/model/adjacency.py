@@ -14,24 +14,28 @@ _NOT_SEEN = torch.iinfo(torch.int64).max
 
 
 class Block(NamedTuple):
-    """One hop, with GCN's weights on its edges."""
+    """One hop, with the weights of GCN or of a mean on its edges."""
 
     graph: Graph
     sources: Tensor  # the node of each source; the first ones are the targets
+    degrees: Tensor  # of each source, in the whole graph
 
 
 def _sorted_rows(
-    edge_index: np.ndarray, weight: np.ndarray | None, nodes: int
+    edge_index: np.ndarray, weight: np.ndarray | None, nodes: int, averages: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """ptr, sources and weights. Each row starts with one self-loop, in place of those it had."""
+    """ptr, sources and weights. Each row starts with one self-loop, in place of those it had.
+
+    In a mean, that loop counts for nothing, and the others are edges like any.
+    """
     source, target = edge_index
-    count, old_loops = len(source), np.flatnonzero(source == target)
+    count, old_loops = len(source), np.flatnonzero(not averages and source == target)
     keys, rows = np.empty(count + nodes, np.int64), np.arange(nodes + 1) << 32
     pack(target, source, keys[:count])
     keys[:count] += 1  # which leaves 0, the first place, to the loop
     keys[count:], keys[old_loops] = rows[:-1], rows[-1]
     if weight is not None:
-        weight = np.concatenate([weight, np.ones(nodes, weight.dtype)])
+        weight = np.concatenate([weight, np.full(nodes, not averages, weight.dtype)])
         weight[count + target[old_loops]] = weight[old_loops]
     keys, weight = sort(keys, weight)
     ptr = keys.searchsorted(rows)
@@ -57,9 +61,12 @@ class Adjacency:
     ) -> None:
         device, dtype = config.device, config.weight_dtype
         ptr, source, weights = _sorted_rows(
-            edge_index.numpy(), None if weight is None else weight.numpy(), nodes
+            edge_index.numpy(), None if weight is None else weight.numpy(), nodes, config.averages
         )
-        degree = np.diff(ptr) if weights is None else np.add.reduceat(weights, ptr[:-1])
+        self.loop = int(not config.averages)
+        degree = (
+            np.diff(ptr) - 1 + self.loop if weights is None else np.add.reduceat(weights, ptr[:-1])
+        )
         self.nodes, self.device = nodes, torch.device(device)
         self.ptr, self.source = (torch.from_numpy(part).to(device) for part in (ptr, source))
         self.weight = None if weights is None else torch.from_numpy(weights).to(device, dtype)
@@ -68,11 +75,13 @@ class Adjacency:
         self._scales: dict[float, Tensor] = {}
 
     def _scale(self, edge_dropout: float) -> Tensor:
-        """One over the root of each degree, as that is expected to be after DropEdge."""
+        """The targets' factors, from their degrees as those are expected to be after DropEdge."""
         if edge_dropout not in self._scales:
-            loop = 1 if self.weight is None else self.weight[self.ptr[:-1]]
+            loop = self.loop if self.weight is None else self.weight[self.ptr[:-1]]
             degree = self.degree - edge_dropout * (self.degree - loop)
-            self._scales[edge_dropout] = degree.rsqrt().nan_to_num(posinf=0)
+            self._scales[edge_dropout] = (degree.rsqrt() if self.loop else 1 / degree).nan_to_num(
+                posinf=0
+            )
         return self._scales[edge_dropout]
 
     def _renumbered(self, targets: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,19 +124,24 @@ class Adjacency:
         sources, index = self._renumbered(targets, self.source.index_select(0, position))
         scale = self._scale(edge_dropout).index_select(0, sources)
         own = scale[: len(targets)]
-        weight = (own * edges / taken).index_select(0, row) * scale.index_select(0, index)
-        weight[ptr[:-1]] = own * own
+        weight = (own * edges / taken).index_select(0, row)
+        weight = weight * scale.index_select(0, index) if self.loop else weight
+        weight[ptr[:-1]] = own * own * self.loop
         if self.weight is not None:
             weight *= self.weight.index_select(0, position)
         graph = Graph.from_csr(ptr, index, (len(sources), len(targets)), edge_weight=weight)
-        return Block(graph, sources)
+        return Block(graph, sources, self.degree.index_select(0, sources))
 
     def rows(self, targets: slice) -> Graph:
         """All edges into a range of nodes. The sources keep their numbers."""
         ptr = self.ptr[targets.start : targets.stop + 1]
         slots = slice(int(ptr[0]), int(ptr[-1]))
         source, scale = self.source[slots], self._scale(0.0)
-        weight = scale[targets].repeat_interleave(ptr.diff()) * scale.index_select(0, source)
+        weight = scale[targets].repeat_interleave(ptr.diff())
+        if self.loop:
+            weight *= scale.index_select(0, source)
+        else:
+            weight.index_fill_(0, ptr[:-1] - ptr[0], 0)
         if self.weight is not None:
             weight *= self.weight[slots]
         return Graph.from_csr(ptr - ptr[0], source, (self.nodes, len(ptr) - 1), edge_weight=weight)

@@ -15,7 +15,7 @@ class ThroughBlocks(Walk):
     """Each hop takes one block, and leaves the rows of its targets, which come first."""
 
     def __init__(self, blocks: list[Block], rate: Any, config: Config) -> None:
-        self.blocks, self.backend = iter(blocks), config.backend
+        self.blocks, self.backend, self.outermost = iter(blocks), config.backend, blocks[0]
         self.rate = rate if config.drop == "message" else 0.0
         self.masks = isinstance(self.rate, Tensor) or self.rate > 0
 
@@ -23,8 +23,11 @@ class ThroughBlocks(Walk):
         count = min(map(len, rows))
         return step(*(x if len(x) == count else x[:count] for x in rows))
 
+    def degrees(self) -> Tensor:
+        return self.outermost.degrees[:, None]
+
     def _next(self) -> tuple[Graph, dict[str, Any]]:
-        graph, sources = next(self.blocks)
+        graph, sources, _ = next(self.blocks)
         p = self.rate[sources] if isinstance(self.rate, Tensor) else self.rate
         return graph, {"p": p, "backend": self.backend}
 

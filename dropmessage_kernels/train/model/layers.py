@@ -1,6 +1,7 @@
 """The layers of the backbones. Each takes a walk, its input and the first hidden state."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ class Linear(Module):
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__()
         self.weight = _glorot(outputs, inputs)
-        self.bias = Parameter(torch.zeros(outputs)) if bias else None
+        self.bias: Any = Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, walk: Walk, x: Rows, first: Rows = None) -> Rows:
         return walk.linear(x, self.weight, self.bias)
@@ -59,6 +60,23 @@ class APPNP(GCN):
         for _ in range(self.config.hops):
             x = walk.teleport(x, start, self.config.alpha)
         return x
+
+
+class SAGE(Module):
+    """As PyG's `SAGEConv`."""
+
+    def __init__(self, inputs: int, outputs: int, config: Config) -> None:
+        super().__init__()
+        self.lin_l, self.lin_r = Linear(inputs, outputs), Linear(inputs, outputs, bias=False)
+        self.aggregate_first = config.aggregate_first
+
+    def forward(self, walk: Walk, x: Rows, first: Rows) -> Rows:
+        x, weight = walk.kept(x), self.lin_l.weight
+        if _sends_input(walk, x, weight.shape[1], len(weight), self.aggregate_first):
+            sent = walk.linear(walk.send(x), weight)
+        else:
+            sent = walk.send(walk.linear(x, weight))
+        return walk.each(torch.add, sent, walk.linear(x, self.lin_r.weight, self.lin_l.bias))
 
 
 class InputGAT(Module):

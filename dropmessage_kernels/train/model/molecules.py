@@ -24,9 +24,9 @@ def _linear(inputs: int, outputs: int) -> Linear:
 class WithBonds(Whole):
     """`bonds` is the graph with self-loops, which are of no kind, GCN's weights, and the kinds."""
 
-    def __init__(self, network: Network, graph: Graph, kinds: Tensor, dtype: torch.dtype) -> None:
-        super().__init__(network, graph)
-        self.kinds = F.one_hot(kinds.long(), BOND_CATEGORIES).flatten(1).to(dtype)
+    def __init__(self, network: Network, x: Tensor, graph: Graph, kinds: Tensor) -> None:
+        super().__init__(network, x, graph)
+        self.kinds = F.one_hot(kinds.long(), BOND_CATEGORIES).flatten(1).to(x.dtype)
         self.bonds: Any = None
 
     def begin_layer(self) -> None:
@@ -92,6 +92,6 @@ class MoleculeNetwork(torch.nn.Module):
         ptr = features * torch.arange(atoms + 1, device=x.device)
         bags = Graph.from_csr(ptr, category.flatten(), (len(self.atoms), atoms))
         x, graph = drop_message(self.atoms, bags, p=0.0, backend=backend), Graph(edge_index, atoms)
-        walk = graph if bonds is None else WithBonds(self.network, graph, bonds, x.dtype)
+        walk = graph if bonds is None else WithBonds(self.network, x, graph, bonds)
         x = drop_scatter(self.network(x, walk), molecule, p=0.0, reduce="mean", backend=backend)
         return self.head(x)

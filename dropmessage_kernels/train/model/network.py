@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from ... import drop_rows, nn
+from ... import nn
 from ...mask import Rate
 from ..config import Config
 from ..ranks import BatchNorm
-from .layers import APPNP, DAGNN, GAT, GCN, GCNII, InputGAT, Linear
+from .layers import APPNP, DAGNN, GAT, GCN, GCNII, SAGE, InputGAT, Linear
+from .residual import Block, Input, Output
 from .sparse import SparseFeatures
 from .walk import Rows, Walk
 from .whole import Whole
@@ -40,9 +41,10 @@ class Network(Module):
         # A layer without parameters, whose settings the hops on a whole graph take.
         self.sender: Any = nn.APPNP(1, 0.0, message_dropout=rate, backend=config.backend)
         self.layers = ModuleList(self._layers(inputs, outputs))
-        hidden = len(self.layers) - 1 - (config.model == "dagnn")
+        self.hidden_states = len(self.layers) - 1 - (config.model == "dagnn")
+        activated = 0 if config.model == "residual" else self.hidden_states
         norm = BatchNorm if config.batch_norm else torch.nn.Identity
-        self.norms = ModuleList(norm(config.hidden) for _ in range(hidden))
+        self.norms = ModuleList(norm(config.hidden) for _ in range(activated))
         self.embedded = ModuleList()
         for codes, width, deviation in vectors:
             self.embedded.append(table := torch.nn.Embedding(codes + 1, width, padding_idx=codes))
@@ -55,8 +57,11 @@ class Network(Module):
     def _layers(self, inputs: int, outputs: int) -> list[Module]:
         c, sizes = self.config, self._sizes(inputs, outputs)
         match c.model:
-            case "gcn" | "appnp":
-                return [(GCN if c.model == "gcn" else APPNP)(*size, c) for size in sizes]
+            case "gcn" | "appnp" | "sage":
+                layer = {"gcn": GCN, "appnp": APPNP, "sage": SAGE}[c.model]
+                return [layer(*size, c) for size in sizes]
+            case "residual":
+                return [Input(inputs, c), *(Block(c) for _ in range(c.layers)), Output(outputs, c)]
             case "gat":
                 kind = InputGAT if c.aggregate_first else GAT
                 return [*(kind(*size, c.heads) for size in sizes[:-1]), kind(*sizes[-1], 1)]
@@ -74,13 +79,9 @@ class Network(Module):
         return getattr(F, self.config.activation)(self.norms[number](x))
 
     def _drop_features(self, walk: Walk, x: Any) -> Any:
-        by_node, backend, shard = self.config.drop == "node", self.config.backend, walk.shard
         if isinstance(x, SparseFeatures):
-            return x.dropped(self.p, by_node, backend)
-        shared: dict[str, Any] = {"backend": backend}
-        if shard is not None:
-            shared |= {"seed": shard.shared_seed(), "edge_id": shard.sources[: len(x)]}
-        return drop_rows(x, self.p, mode="edge" if by_node else "message", **shared)
+            return x.dropped(self.p, self.config.drop == "node", self.config.backend)
+        return walk.dropped(x, self.p, self.config.drop == "node")
 
     def states(self, walk: Walk, x: Rows) -> tuple[Rows, Rows]:
         """The outputs, and the last hidden state. With one layer, that is the outputs too."""
@@ -97,7 +98,7 @@ class Network(Module):
             x = layer(walk, x, first)
             if number < len(self.norms):
                 x = walk.each(partial(self._activate, number), x)
-            if number == len(self.norms) - 1:
+            if number == self.hidden_states - 1:
                 hidden = x
             if number == 0 and config.model == "gcnii":
                 first = x
@@ -105,5 +106,5 @@ class Network(Module):
 
     def forward(self, x: Any, graph: Any, edge_weight: Tensor | None = None) -> Tensor:
         """On a `Walk`, a `Shard`, a `Graph` or an `edge_index`."""
-        walk = graph if isinstance(graph, Walk) else Whole(self, graph, edge_weight)
+        walk = graph if isinstance(graph, Walk) else Whole(self, x, graph, edge_weight)
         return self.states(walk, x)[0]

@@ -77,6 +77,9 @@ class _ByRanges(Walk):
             self.store(x)
         return x
 
+    def degrees(self) -> _Lazy:
+        return _Lazy(lambda rows: self.adjacency.degree[rows, None])
+
     def _hop(self, aggregate: Callable[..., Tensor], *sent: _Lazy) -> _Lazy:
         adjacency, stored = self.adjacency, [self.store(x) for x in sent]
 
@@ -84,7 +87,7 @@ class _ByRanges(Walk):
             if _reads_host_memory(adjacency.device):
                 return aggregate(rows, adjacency.rows(rows), *stored)
             targets = torch.arange(rows.start, rows.stop, device=adjacency.device)
-            graph, sources = adjacency.sample(targets, -1)
+            graph, sources, _ = adjacency.sample(targets, -1)
             needed = sources.cpu()
             return aggregate(rows, graph, *(x[needed].to(adjacency.device) for x in stored))
 

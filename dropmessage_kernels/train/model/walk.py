@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import drop_attention
+from ... import drop_attention, drop_rows
 from ...distributed import Shard
 
 Rows = Any
@@ -15,6 +15,7 @@ SLOPE = 0.2  # of the leaky ReLU in attention
 
 
 class Walk:
+    backend: str
     masks = False  # whether it drops messages
     shard: Shard | None = None
 
@@ -29,11 +30,24 @@ class Walk:
     def linear(self, x: Rows, weight: Tensor, bias: Tensor | None = None) -> Rows:
         return self.each(lambda x: F.linear(x, weight, bias), x)
 
+    def dropped(self, x: Tensor, p: Any, whole_rows: bool = False) -> Tensor:
+        """Dropout, within a step. A shard draws the mask that the whole graph would have."""
+        if not p:
+            return x
+        shared: dict[str, Any] = {"backend": self.backend}
+        if self.shard is not None:
+            shared |= {"seed": self.shard.shared_seed(), "edge_id": self.shard.sources[: len(x)]}
+        return drop_rows(x, p, mode="edge" if whole_rows else "message", **shared)
+
+    def degrees(self) -> Rows:
+        """`[nodes, 1]`, the sum of the weights into each node of the whole graph."""
+        raise NotImplementedError
+
     def begin_layer(self) -> None:
         """Comes before the hops of each layer."""
 
     def send(self, x: Rows) -> Rows:
-        """One hop of the normalised graph."""
+        """One hop: GCN's normalised sum, or for a model that averages, the neighbours' mean."""
         raise NotImplementedError
 
     def teleport(self, x: Rows, start: Rows, alpha: float) -> Rows:

@@ -52,6 +52,7 @@ def fingerprint(data: NodeData | Molecules, config: Config) -> int:
             inputs += [f"matrix column {place}" for place in range(data.tables.matrix_width)]
         parts = [data.edge_index, None if isinstance(data.x, Coded) else data.x, data.y]
         parts += [data.splits, ids, data.classes, inputs, data.rates, data.edge_weight, data.values]
+        parts += [data.held_out if config.reader > 1 else None, *data.earlier.values()]
     for buffer in _content(parts):
         checksum = zlib.crc32(buffer, checksum)
     return checksum
@@ -79,6 +80,9 @@ def _migrate(content: dict[str, Any]) -> None:
     if content["command"] == "compare":
         options["drops"], options["rates"] = options.pop("drop"), options.pop("p")
     content["options"] = {name: value for name, value in options.items() if value != []}
+    content["options"]["baseline"] = False
+    for settings in content["grid"]:
+        settings["class_weights"] = settings["metric"] != "accuracy"
     for state in (training["model"], training["progress"]["best_state"]):
         migrate_weights(state)
     if options["task"] == "link" and options["directed"]:

@@ -10,6 +10,8 @@ from .. import ranks, results
 from ..config import Config, Files, names
 from ..data.record import Molecules, NodeData
 from ..report import note, say
+from ..tasks import baseline
+from ..tasks.node import Classification
 from . import checkpoint, comparison, loop, outputs
 
 _WRITTEN = ("results.json", "model.pt", *results.PREDICTIONS, checkpoint.NAME)
@@ -70,6 +72,7 @@ class Experiments:
             config, earlier, run = self.grid[number // runs], number % runs, None
             if number == len(self._records):
                 run = self._train(config, config.seed + earlier)
+                self._add_baseline(config, run)
                 self._records.append(run.record)
             records = self._records[number - earlier : number + 1]
             self.summaries[config] = results.summary(self.data.name, config, records)
@@ -87,6 +90,22 @@ class Experiments:
         saving = loop.Saving(save, config.checkpoint_every, self._under_way)
         self._under_way = None
         return loop.run(self.data, config, seed, saving=saving)
+
+    def _add_baseline(self, config: Config, run: loop.Run) -> None:
+        """The trees depend on the seed, and on no setting that a grid varies."""
+        if not (
+            ranks.is_first()
+            and isinstance(run.task, Classification)
+            and baseline.is_wanted(self.data, config)
+        ):
+            return
+        earlier = [record for record in self._records if record["seed"] == run.record["seed"]]
+        trees = (
+            earlier[0].get("baseline")
+            if earlier
+            else baseline.boosted_trees(run.task, run.record["seed"])
+        )
+        run.record.update({"baseline": trees} if trees else {})
 
     def _save(self, config: Config, run: loop.Run) -> None:
         """The checkpoint has the run's last state by now, so a resumed command does this again."""

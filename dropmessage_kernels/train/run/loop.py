@@ -45,6 +45,8 @@ class _Progress:
     best_epoch: int = 0
     best_state: dict[str, Tensor] = field(default_factory=dict)
     seconds_so_far: float = 0.0  # of the epoch in progress
+    steps: int = 0
+    average: list[Tensor] = field(default_factory=list)  # of each parameter
 
 
 class _Training:
@@ -55,6 +57,7 @@ class _Training:
             parameter_groups(model, config),
             config.lr,
             weight_decay=config.weight_decay,
+            decoupled_weight_decay=config.model == "residual",
             fused=True,
         )
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.dtype == "float16")
@@ -89,6 +92,7 @@ class _Training:
             part.load_state_dict(state[name])
         self.progress, own = _Progress(**state["progress"]), state["ranks"][ranks.rank()]
         self.step_losses = [loss.to(self.device) for loss in own["step_losses"]]
+        self.progress.average = [mean.to(self.device) for mean in self.progress.average]
         if own["pending"]:
             self.task.pending = own["pending"]
         for generator, saved in zip(self._generators(), own["generators"], strict=True):
@@ -106,14 +110,42 @@ class _Training:
         if loss is None:
             return False
         self.optimiser.zero_grad()
-        self.scaler.scale(loss).backward()
+        self.scaler.scale(loss + self.task.penalty(self.model)).backward()
         if not self.task.averages_gradients:
             for parameter in self.model.parameters():
                 ranks.add_up(parameter.grad)
         self.scaler.step(self.optimiser)
         self.scaler.update()
         self.step_losses.append(loss.detach())
+        self._average()
         return True
+
+    def _average(self) -> None:
+        progress, weights = self.progress, [weight.detach() for weight in self.model.parameters()]
+        if self.config.averaging:
+            share = max(1 - self.config.averaging, 4 / (4 + progress.steps))  # forgets the start
+            pairs = zip(progress.average or weights, weights, strict=True)
+            progress.average = [mean.lerp(weight, share) for mean, weight in pairs]
+        progress.steps += 1
+
+    def _swap_average(self) -> None:
+        for place, weight in zip(
+            range(len(self.progress.average)), self.model.parameters(), strict=False
+        ):
+            weight.data, self.progress.average[place] = self.progress.average[place], weight.data
+
+    def _validate(self) -> None:
+        progress = self.progress
+        self._swap_average()
+        try:
+            with torch.no_grad(), self.config.precision():
+                val = self.task.score(self.model.eval(), "val")
+            progress.validated += 1
+            if val > progress.best:
+                progress.best, progress.best_epoch = val, progress.validated
+                progress.best_state = copy.deepcopy(self.model.state_dict())
+        finally:
+            self._swap_average()
 
     def _train_epoch(self) -> None:
         progress, total = self.progress, self.task.steps
@@ -132,10 +164,6 @@ class _Training:
         progress.seconds.append(progress.seconds_so_far + time.perf_counter() - start)
         self.step_losses, progress.seconds_so_far = [], 0.0
 
-    def score(self, part: str) -> float:
-        with torch.no_grad(), self.config.precision():
-            return self.task.score(self.model.eval(), part)
-
     def _is_finished(self) -> bool:
         epoch, patience = self.progress.validated, self.config.patience or math.inf
         return epoch >= self.config.epochs or epoch - self.progress.best_epoch >= patience
@@ -147,11 +175,7 @@ class _Training:
                 self._pause()
                 if len(progress.losses) == progress.validated:
                     self._train_epoch()
-                val = self.score("val")
-                progress.validated += 1
-                if val > progress.best:
-                    progress.best, progress.best_epoch = val, progress.validated
-                    progress.best_state = copy.deepcopy(self.model.state_dict())
+                self._validate()
                 bar.set_postfix(loss=progress.losses[-1], val=progress.best, refresh=False)
                 bar.update()
 
@@ -169,6 +193,7 @@ def run(
         torch.cuda.reset_peak_memory_stats(config.device)
     task = task_of(data, config, seed)
     model = build_model(task.data.x.shape[1], task.outputs, config, task.rate, task.data.vectors)
+    task.prepare(model)
     training = _Training(model, task, config, saving)
     try:
         training.train(f"{config.model}, drop {config.drop}, seed {seed}")
@@ -178,10 +203,12 @@ def run(
     training.save()
     progress = training.progress
     model.load_state_dict(progress.best_state)
+    with torch.no_grad(), config.precision():
+        scores = task.finish(model.eval())
     record = {
         "seed": seed,
         "val": progress.best,
-        "test": training.score("test"),
+        **scores,
         "best_epoch": progress.best_epoch,
         "epochs": progress.validated,
         "seconds_per_epoch": statistics.median(progress.seconds),

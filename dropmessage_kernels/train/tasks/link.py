@@ -1,7 +1,6 @@
 """Link prediction. A pair's score is the dot product of its ends' outputs."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,9 +64,7 @@ class LinkTask(Task):
             self.parts[name] = pairs, (torch.arange(pairs.shape[1]) < own.shape[1]).float()
         keep = _without(edges, torch.cat(held_out, dim=1))
         weight = None if data.edge_weight is None else data.edge_weight[keep]
-        self.data = replace(data, edge_index=edges[:, keep], edge_weight=weight).fitted(
-            None, config
-        )
+        self.data = data.with_edges(edges[:, keep], weight).fitted(None, config)
         self.graph, self.rate = whole_graph(self.data, config), node_rates(self.data, config)
         self.x = whole_features(self.data, slice(None), config)
 

@@ -27,14 +27,3 @@ def mean_over_columns(metric: str, truth: Tensor, probability: Tensor) -> float:
     if not scores:
         raise ValueError(f"{metric} needs both classes in the validation set and in the test set")
     return float(np.mean(scores))
-
-
-def class_score(metric: str, y: Tensor, probability: Tensor, positive: int) -> float:
-    """With two classes the score is `positive`'s; with more, the mean of all classes' scores."""
-    if metric == "accuracy":
-        return float((probability.argmax(dim=1) == y).double().mean())
-    classes = [positive] if probability.shape[1] == 2 else list(range(probability.shape[1]))
-    if metric == "f1" and len(classes) > 1:
-        return float(metrics.f1_score(y, probability.argmax(dim=1), average="macro"))
-    truth = y[:, None] == y.new_tensor(classes)
-    return mean_over_columns(metric, truth.float(), probability[:, classes])

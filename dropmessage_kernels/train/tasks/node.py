@@ -1,6 +1,6 @@
 """Node classification: its loss, score and table, and training on the whole graph."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -10,46 +10,96 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...distributed import Shard
+from ...distributed import Shard, balanced_bounds
 from .. import ranks
 from ..config import Config
+from ..data.inputs import feature_rows
 from ..data.record import NodeData, Split
 from ..data.types import typed
 from ..model.adjacency import Adjacency
 from ..model.ranges import infer
-from .metrics import class_score, finite
+from .decision import Decision, decide
+from .metrics import finite
 from .task import Task, node_rates, part_names, whole_features, whole_graph
 
-
-def class_columns(logits: Tensor, classes: list[str], label_type: str) -> dict[str, Any]:
-    probability = logits.float().softmax(dim=1)
-    return {
-        "prediction": typed(pa.array(classes).take(probability.argmax(dim=1).numpy()), label_type),
-        **{f"p({name})": probability[:, place].numpy() for place, name in enumerate(classes)},
-    }
+_FITTED_CELLS = 2**24
 
 
 class Classification(Task):
+    """`seen` has the data with the edges that each part may see, and `data` has them all."""
+
     def __init__(self, data: NodeData, config: Config, seed: int) -> None:
         self.config, self.split, self.outputs = config, data.split(seed), len(data.classes)
         for part, index in self.split._asdict().items():
             if len(index) == 0:
                 raise ValueError(f"the split has no labelled node in {part}")
-        self.data = data.fitted(torch.cat(self.split[1:]), config)
-        self.rate = node_rates(self.data, config)
+        held_out = torch.cat(self.split[1:]) if data.held_out is None else data.held_out
+        train = data.with_edges(*data.earlier["train"]) if data.earlier else data
+        self.seen = dict.fromkeys(Split._fields, train := train.fitted(held_out, config))
+        if data.earlier:
+            self.seen["val"] = train.with_edges(*data.earlier["val"])
+            self.seen["test"] = train.with_edges(data.edge_index, data.edge_weight)
+        self.data, self.rate = self.seen["test"], node_rates(train, config)
         counts = data.y[self.split.train].bincount(minlength=self.outputs).double()
         self.positive = int(counts[-1] <= counts[0])  # of two classes, the rarer
-        # Accuracy counts every node alike. The other metrics count every class alike.
-        weight = torch.ones_like(counts) if config.metric == "accuracy" else 1 / counts.clamp(min=1)
+        weight = 1 / counts.clamp(min=1) if config.class_weights else torch.ones_like(counts)
         self.class_weight = (weight / (weight * counts).sum()).to(config.device)
+        self.decision, self._counts, shares = Decision(), counts, counts / counts.sum()
+        self._noise = float((1 - shares.square().sum()) / counts.sum()) ** 0.5  # of a gradient
+
+    def each_graph(self, make: Callable[[NodeData], Any]) -> dict[str, Any]:
+        """For each part. Those with the same edges share one result."""
+        made = {id(data): data for data in self.seen.values()}
+        made = {key: make(data) for key, data in made.items()}
+        return {part: made[id(data)] for part, data in self.seen.items()}
+
+    def logits(self, model: Any, part: str) -> tuple[Tensor, Tensor]:
+        """Of a part's nodes, and their classes, on the host."""
+        raise NotImplementedError
+
+    def prepare(self, model: Any) -> None:
+        if self.config.model != "residual":
+            return
+        # It starts at the classes' shares, since learning a rare one's would take many steps.
+        model.layers[-1].bias.detach().copy_(
+            (self._counts.to(self.class_weight).clamp(min=1) * self.class_weight).log()
+        )
+        rows, (_, width), codes = self.split.train, self.data.x.shape, len(self.data.vectors)
+        if self.data.featureless is None:
+            rows = rows[:: len(rows) * width // _FITTED_CELLS + 1]
+            x = feature_rows(self.data.x, rows, self.config.device, self.config.weight_dtype)
+            if x.shape[1] > codes:
+                model.layers[0].fit(x[:, codes:])
+
+    def penalty(self, model: Any) -> Tensor | float:
+        if self.config.model != "residual":
+            return 0.0
+        ranks_adding = 1 if self.averages_gradients else ranks.count()
+        return self.config.sparsity * self._noise / ranks_adding * model.layers[0].penalty()
 
     def loss_of(self, logits: Tensor, y: Tensor) -> Tensor:
         """These nodes' part of the mean over all training nodes."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return F.cross_entropy(logits, y, self.class_weight.to(logits.dtype), reduction="sum")
 
-    def score_of(self, logits: Tensor, y: Tensor) -> float:
-        return class_score(self.config.metric, y, finite(logits).softmax(dim=1), self.positive)
+    def score(self, model: Any, part: str) -> float:
+        (logits, y), metric = self.logits(model, part), self.config.metric
+        return decide(logits := finite(logits), y, metric, self.positive).score(metric, logits, y)
+
+    def finish(self, model: Any) -> dict[str, Any]:
+        (logits, y), metric = self.logits(model, "val"), self.config.metric
+        prior = -(self.class_weight / self.class_weight.max()).log().cpu().numpy()
+        self.decision = decide(finite(logits), y, metric, self.positive, prior)
+        logits, y = self.logits(model, "test")
+        record: dict[str, Any] = {"test": self.decision.score(metric, logits := finite(logits), y)}
+        if self.outputs == 2 and 0 < y.sum() < len(y):
+            record |= {
+                "positive": self.data.classes[self.positive],
+                "threshold": self.decision.threshold,
+            }
+            for name in ("average_precision", "precision", "recall"):
+                record[name] = self.decision.score(name, logits, y)
+        return record
 
     def table_of(self, logits: Tensor) -> pd.DataFrame:
         data, y = self.data, self.data.y.numpy()
@@ -58,7 +108,7 @@ class Classification(Task):
         )
         columns = {"id": data.ids, "split": part_names(self.split, data.nodes), "label": labels}
         label_type = data.tables.label_type if data.tables else "int64"
-        return pd.DataFrame(columns | class_columns(logits, data.classes, label_type))
+        return pd.DataFrame(columns | self.decision.columns(logits, data.classes, label_type))
 
 
 class NodeTask(Classification):
@@ -66,31 +116,39 @@ class NodeTask(Classification):
 
     def __init__(self, data: NodeData, config: Config, seed: int) -> None:
         super().__init__(data, config, seed)
-        data, device, start, stop = self.data, config.device, 0, data.nodes
-        self.graph: Any
-        if dist.is_initialized():
-            weight = data.edge_weight
-            self.graph = Shard(data.edge_index, data.nodes, edge_weight=weight, device=device)
-            start, stop = self.graph.nodes.start, self.graph.nodes.stop
-            if isinstance(self.rate, Tensor):
-                self.rate = self.rate[self.graph.sources]
-        else:
-            self.graph = whole_graph(data, config)
-        self.x = whole_features(data, slice(start, stop), config)
+        bounds, device = (
+            balanced_bounds(data.edge_index[1].bincount(minlength=data.nodes), ranks.count()),
+            config.device,
+        )
+        start, stop = bounds[ranks.rank() : ranks.rank() + 2]
+
+        def inputs(data: NodeData) -> tuple[Any, Any]:
+            x, weight = whole_features(data, slice(start, stop), config), data.edge_weight
+            if not dist.is_initialized():
+                return x, whole_graph(data, config)
+            return x, Shard(
+                data.edge_index, data.nodes, edge_weight=weight, bounds=bounds, device=device
+            )
+
+        self.inputs = self.each_graph(inputs)
+        self.x, self.graph = self.inputs["train"]
+        if isinstance(self.rate, Tensor) and isinstance(self.graph, Shard):
+            self.rate = self.rate[self.graph.sources]
         self.y = data.y[start:stop].to(device)
         self.own = Split(*((i[(i >= start) & (i < stop)] - start).to(device) for i in self.split))
 
     def losses(self, model: Any) -> Iterator[Tensor]:
         yield self.loss_of(model(self.x, self.graph)[self.own.train], self.y[self.own.train])
 
-    def score(self, model: Any, part: str) -> float:
+    def logits(self, model: Any, part: str) -> tuple[Tensor, Tensor]:
         index = getattr(self.own, part)
-        logits, y = map(ranks.concatenated, (model(self.x, self.graph)[index], self.y[index]))
-        return self.score_of(logits, y)
+        return ranks.concatenated(model(*self.inputs[part])[index]), ranks.concatenated(
+            self.y[index]
+        )
 
     def predict(self, model: Any) -> pd.DataFrame:
         if dist.is_initialized() or (data := self.data).tables is None:
-            return self.table_of(ranks.concatenated(model(self.x, self.graph)))
+            return self.table_of(ranks.concatenated(model(*self.inputs["test"])))
         # As `dropmessage predict` computes them, so that it writes the same digits.
         adjacency = Adjacency(data.edge_index, data.nodes, data.edge_weight, self.config)
         return self.table_of(infer(model, data.x, adjacency)[0])

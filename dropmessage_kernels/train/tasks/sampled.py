@@ -41,8 +41,12 @@ class SampledTask(Classification):
 
     def __init__(self, data: NodeData, config: Config, seed: int) -> None:
         super().__init__(data, config, seed)
-        self.adjacency = Adjacency(data.edge_index, data.nodes, data.edge_weight, config)
+        self.graphs = self.each_graph(
+            lambda d: Adjacency(d.edge_index, d.nodes, d.edge_weight, config)
+        )
+        self.adjacency = self.graphs["train"]
         self._best: _Scored | None = None
+        self._last = torch.empty(0)  # the outputs of all nodes
 
         # Each rank needs a node, and batch normalisation needs two.
         nodes, least = len(self.split.train), max(ranks.count(), 1 + config.batch_norm)
@@ -68,7 +72,7 @@ class SampledTask(Classification):
     def _loss(self, network: Any, batch: Tensor) -> Tensor:
         blocks, device = self.sample(batch), self.adjacency.device
         x = feature_rows(
-            self.data.x, blocks[0].sources.cpu(), device, getattr(torch, self.config.dtype)
+            self.seen["train"].x, blocks[0].sources.cpu(), device, getattr(torch, self.config.dtype)
         )
         walk = ThroughBlocks(blocks, self.rate, self.config)
         loss = self.loss_of(network(x, walk), self.data.y[batch].to(device)) * self.steps
@@ -89,18 +93,24 @@ class SampledTask(Classification):
         while self.pending:
             yield self._loss(model, self.pending.pop())
 
-    def _logits(self, model: Any) -> Tensor:
+    def _all_logits(self, model: Any, part: str) -> Tensor:
         """Those of the best epoch are asked for again, for the test score and the predictions."""
-        if self._best and all(map(torch.equal, self._best.state, model.state_dict().values())):
-            return self._best.logits
-        return infer(model, self.data.x, self.adjacency)[0]
+        best = self._best if self.seen[part] is self.seen["val"] else None
+        if best and all(map(torch.equal, best.state, model.state_dict().values())):
+            return best.logits
+        return infer(model, self.seen[part].x, self.graphs[part])[0]
+
+    def logits(self, model: Any, part: str) -> tuple[Tensor, Tensor]:
+        index, self._last = getattr(self.split, part), self._all_logits(model, part)
+        return self._last[index], self.data.y[index]
 
     def score(self, model: Any, part: str) -> float:
-        index, logits = getattr(self.split, part), self._logits(model)
-        score = self.score_of(logits[index], self.data.y[index])
-        if part == "val" and (self._best is None or score > self._best.val):
-            self._best = _Scored(score, [v.clone() for v in model.state_dict().values()], logits)
+        score = super().score(model, part)
+        if self._best is None or score > self._best.val:
+            self._best = _Scored(
+                score, [v.clone() for v in model.state_dict().values()], self._last
+            )
         return score
 
     def predict(self, model: Any) -> pd.DataFrame:
-        return self.table_of(self._logits(model))
+        return self.table_of(self._all_logits(model, "test"))

@@ -32,6 +32,17 @@ class Task:
         """The metric on "val" or "test"."""
         raise NotImplementedError
 
+    def penalty(self, model: Any) -> Tensor | float:
+        """Added to each step's loss."""
+        return 0.0
+
+    def prepare(self, model: Any) -> None:
+        """Before a new model's first step."""
+
+    def finish(self, model: Any) -> dict[str, Any]:
+        """What the results keep of the best model, with its "test" score."""
+        return {"test": self.score(model, "test")}
+
     def predict(self, model: Any) -> pd.DataFrame:
         raise NotImplementedError
 
@@ -51,7 +62,8 @@ def node_rates(data: NodeData, config: Config) -> Any:
 
 def whole_features(data: NodeData, rows: slice, config: Config) -> Any:
     x = feature_rows(data.x, rows, config.device, getattr(torch, config.dtype))
-    dense = dist.is_initialized() or data.vectors  # ranks must drop it alike
+    # Ranks must drop it alike, and the residual model centres it.
+    dense = dist.is_initialized() or data.vectors or config.model == "residual"
     return x if dense else sparse_if_it_pays(x)
 
 
