@@ -44,7 +44,9 @@ class Csr:
         longest: int,  # no row has more edges
         has_gaps: bool,  # slots from ptr[rows] on may hold self-loops that new ones replaced
         fence: Fence,
+        count: Tensor | None = None,  # from the sort, for the work lists
     ) -> None:
+        self.count = count
         self.ptr, self.index, self.position, self.edge_ids = ptr, index, position, edge_ids
         self.rows, self.nodes, self.slots = ptr.shape[0] - 1, nodes, index.shape[0]
         self.longest, self.has_gaps, self.fence = longest, has_gaps, fence
@@ -64,7 +66,7 @@ class Csr:
         if hub_edges in self.work_lists:
             return self.work_lists[hub_edges]
         self.measure_longest()
-        arguments = (self.ptr, self.slots, self.longest, hub_edges)
+        arguments = (self.ptr, self.slots, self.longest, hub_edges, self.count)
         return self.fence.keep(self.work_lists, hub_edges, list_work, *arguments)
 
     def source_ids(self, transposed: bool, table: Tensor | None) -> Ids:

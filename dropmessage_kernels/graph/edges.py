@@ -79,7 +79,9 @@ class Edges:
                 self._derived, (form, dtype), self._inverse_root_degree, form, weight, dtype
             )
         if mean:
-            share = self._csr(form, False).degree().to(dtype).reciprocal_()
+            degree = self._csr(form, False).degree()
+            converts = dtype == torch.get_default_dtype()  # as it divides, which saves a launch
+            share = (degree if converts else degree.to(dtype)).reciprocal()
             of_target = share if of_target is None else share.mul_(of_target)
         of_row, of_node = (of_source, of_target) if transposed else (of_target, of_source)
         return weigh_slots(csr.ptr, csr.index, csr.position, weight, of_row, of_node)

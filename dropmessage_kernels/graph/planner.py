@@ -26,6 +26,16 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     return torch.index_select(values, 0, index, out=empty(values, index.shape))
 
 
+def counting(like: Tensor, rows: int) -> Tensor:
+    """int32 from -1 to `rows`, which a sort and its work list both need."""
+    return torch.arange(-1, rows + 1, dtype=torch.int32, device=like.device)
+
+
+def counting_for(row: Tensor, rows: int) -> Tensor | None:
+    """The native planner needs none."""
+    return None if cpu_library_for(row) else counting(row, rows)
+
+
 def expand_rows(ptr: Tensor, slots: int, has_gaps: bool = False) -> Tensor:
     """The row of each slot. With `has_gaps`, slots may lie past the last row, and get that row."""
     if not has_gaps:
@@ -95,7 +105,7 @@ def compress_edges(row: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def sort_edges(
-    row: Tensor, node: Tensor, rows: int, loops: int
+    row: Tensor, node: Tensor, rows: int, loops: int, count: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Sorts validated int32 edges by row, stably. Returns ptr, index, position and default ids.
 
@@ -111,7 +121,7 @@ def sort_edges(
         library.run("sort", abi.SORT.pack(*problem, at(ptr), at(index), at(position), at(ids)))
         return ptr, index, position, ids
 
-    count = torch.arange(rows + 1, dtype=row.dtype, device=row.device)
+    count = (counting(row, rows) if count is None else count)[1:]
     if loops:
         row = torch.cat([row.masked_fill(row == node, rows), count[:loops]])
         node = torch.cat([node, count[:loops]])

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..library import empty
 from .csr import Csr, Ids
-from .planner import End, compress_edges, sort_edges, survey, take
+from .planner import End, compress_edges, counting_for, sort_edges, survey, take
 from .streams import Fence, NoFence, is_capturing
 
 LIMIT = 2**31 - 1
@@ -68,13 +68,14 @@ class Topology:
         check_count(row.shape[0] + loops, "edges, self-loops included")
         if self.ends[end].ordered and not looped:
             ptr, position = compress_edges(row, rows)
-            index, ids = node, position
+            index, ids, count = node, position, None
         else:
-            ptr, index, position, ids = sort_edges(row, node, rows, loops)
+            count = counting_for(row, rows)
+            ptr, index, position, ids = sort_edges(row, node, rows, loops, count)
         if (table := self.id_table(looped)) is not None:
             ids = take(table, position)
         nodes, longest = self.size[1 - end], self.ends[end].longest + looped
-        return Csr(ptr, index, position, Ids.of(ids), nodes, longest, looped, self.fence)
+        return Csr(ptr, index, position, Ids.of(ids), nodes, longest, looped, self.fence, count)
 
     def id_table(self, looped: bool) -> Tensor | None:
         """Each position's id, unless all have the default one."""

@@ -5,8 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .planner import counting
+
 HUB_EDGES = 256
 """On a GPU, a row with more edges than this is cut into pieces."""
+UNSORTED_SLOTS = 2**18
+"""Up to so many edges, a kernel is shorter than the launches that would sort its rows."""
 
 
 class WorkList(NamedTuple):
@@ -17,33 +21,35 @@ class WorkList(NamedTuple):
     pieces: int  # rows of scratch memory; padding writes to the last, which no hub reads
 
 
-def list_work(ptr: Tensor, slots: int, longest: int, hub_edges: int) -> WorkList:
+def list_work(
+    ptr: Tensor, slots: int, longest: int, hub_edges: int, count: Tensor | None = None
+) -> WorkList:
     """Cuts rows of more than `hub_edges` edges into pieces, and puts the longest segments first.
 
     Neighbouring segments then have nearly equal lengths, so the rows that share a warp finish
-    together, and the long ones do not start last.
+    together, and the long ones do not start last. `count` is `counting(ptr, rows)`, if at hand.
     """
-    rows, degree = ptr.shape[0] - 1, ptr.diff()
-    if longest <= 1:
-        row = torch.arange(rows, dtype=ptr.dtype, device=ptr.device)
-    else:
-        degree, row = degree.sort(descending=True, stable=True)
-    begin = ptr.index_select(0, row)
-    whole = torch.stack([begin, begin + degree, row.int(), torch.full_like(begin, -1)], dim=1)
+    rows = ptr.shape[0] - 1
+    count = counting(ptr, rows) if count is None else count
+    columns = ptr[:-1, None], ptr[1:, None], count[1:-1, None], count[:1, None].expand(rows, 1)
+    whole = torch.cat(columns, dim=1)
+    if longest > hub_edges or (longest > 1 and slots > UNSORTED_SLOTS):
+        degree, row = ptr.diff().sort(descending=True, stable=True)
+        whole = whole.index_select(0, row)
     hubs = min(slots // (hub_edges + 1), rows) if longest > hub_edges else 0
     if hubs == 0:
         return WorkList(whole, whole.new_empty(0, 3), 0)
 
     # The hubs are the first of these rows. Summing a piece and summing a hub's pieces are both
     # serial: the root keeps both short.
-    row, begin, edges = row[:hubs], begin[:hubs], degree[:hubs].long()
+    row, begin, edges = row[:hubs], whole[:hubs, 0], degree[:hubs].long()
     is_hub = edges > hub_edges
-    count = -(-edges // edges.double().sqrt().long().clamp(min=hub_edges)) * is_hub
-    last = count.cumsum(0)
+    pieces = -(-edges // edges.double().sqrt().long().clamp(min=hub_edges)) * is_hub
+    last = pieces.cumsum(0)
     spare = slots // hub_edges + hubs
     piece = torch.arange(spare, device=ptr.device)
     hub = torch.searchsorted(last[:-1], piece, right=True)
-    first, parts = (last - count)[hub], count[hub].clamp(min=1)
+    first, parts = (last - pieces)[hub], pieces[hub].clamp(min=1)
     cuts = [begin[hub] + edges[hub] * (piece - first + i) // parts for i in (0, 1)]
     of_hubs = torch.stack([*cuts, row[hub], piece], dim=1).int()
 
@@ -52,5 +58,5 @@ def list_work(ptr: Tensor, slots: int, longest: int, hub_edges: int) -> WorkList
     of_hubs = of_hubs.where((piece < last[-1])[:, None], padding)
     segments = torch.cat([of_hubs, padding.where(is_hub[:, None], whole[:hubs]), whole[hubs:]])
     order = (segments[:, 0] - segments[:, 1]).argsort(stable=True)
-    listed = torch.stack([row, last - count, last], dim=1).int()
+    listed = torch.stack([row, last - pieces, last], dim=1).int()
     return WorkList(segments[order], listed, spare + 1)

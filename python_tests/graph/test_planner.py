@@ -76,7 +76,10 @@ def test_sorting_is_stable_and_weights_follow(rows, edges, looped):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_work_list_covers_each_slot_once(seed):
+def test_a_work_list_covers_each_slot_once(monkeypatch, seed):
+    monkeypatch.setattr(
+        "dropmessage_kernels.graph.work.UNSORTED_SLOTS", unsorted := 50 * (seed % 4)
+    )
     torch.manual_seed(seed)
     hub_edges, degree = 1 + seed % 7, (torch.rand(1 + seed) ** 6 * 10 * seed).int()
     ptr = torch.cat([degree.new_zeros(1), degree.cumsum(0)]).int()
@@ -85,7 +88,8 @@ def test_a_work_list_covers_each_slot_once(seed):
 
     segments = work.segments.tolist()
     lengths = [end - begin for begin, end, _, _ in segments]
-    assert max(lengths) <= 1 or lengths == sorted(lengths, reverse=True)
+    is_left = max(lengths) <= 1 or (slots <= unsorted and not len(work.hubs))
+    assert is_left or lengths == sorted(lengths, reverse=True)
     of_piece = {piece: (begin, end, row) for begin, end, row, piece in segments}
     rows = [(row, list(range(begin, end))) for begin, end, row, piece in segments if piece < 0]
     for row, first, last in work.hubs.tolist():

@@ -213,3 +213,9 @@ def test_a_name_stays_in_its_row():
     model = torch.nn.ModuleDict({"a\nb": dm.nn.APPNP(1, 0.1)})
     model.forward = lambda: None
     assert str(dm.explain(model)).splitlines()[1].startswith("'a\\nb'")
+
+
+def test_a_graph_that_forward_was_not_given_is_refused_by_name():
+    layer = dm.convert(pyg.LGConv(), verbose=False)
+    with pytest.raises(TypeError, match="no argument of its forward"):
+        layer.propagate(dm.Graph(torch.tensor([[0], [1]])), x=torch.ones(2, 1), edge_weight=None)

@@ -14,7 +14,7 @@ import torch_geometric.nn as pyg
 import dropmessage_kernels as dm
 from dropmessage_kernels import abi, seeds
 from dropmessage_kernels.backends.interface import Call
-from dropmessage_kernels.graph import csr, planner, streams
+from dropmessage_kernels.graph import csr, planner, streams, work
 from dropmessage_kernels.mask import KEEP_ALL, Mask
 from dropmessage_kernels.nn.gcn import normalised_hop
 from dropmessage_kernels.nn.hop import send
@@ -57,6 +57,7 @@ READS = (
 FREE = (
     "empty", "empty_like", "new_empty", "view", "select", "slice", "unbind", "expand", "expand_as",
     "unsqueeze", "squeeze", "detach", "alias", "reshape", "t", "flatten", "contiguous",
+    "resolve_conj", "resolve_neg",  # of `tolist`, which do nothing to integers
 )  # fmt: skip
 
 
@@ -118,7 +119,9 @@ def test_a_fresh_graph_is_read_once(count_work, hubs, most):
     assert count_work(lambda: step(edge_index))[:2] == (1, 2)  # now to compare it
 
 
-def test_two_layers_share_the_planning_of_a_fresh_graph(count_work):
+@pytest.mark.parametrize(("unsorted", "most"), [(work.UNSORTED_SLOTS, 25), (0, 31)])
+def test_two_layers_share_the_planning_of_a_fresh_graph(count_work, monkeypatch, unsorted, most):
+    monkeypatch.setattr(work, "UNSORTED_SLOTS", unsorted)
     edge_index, x = torch.randint(40, (2, 900)), torch.ones(40, 8, requires_grad=True)
 
     def step(graph):
@@ -129,7 +132,7 @@ def test_two_layers_share_the_planning_of_a_fresh_graph(count_work):
 
     reads, kernels, operations = count_work(lambda: step(dm.Graph(edge_index, 40)))
     assert (reads, kernels) == (1, 4)
-    assert operations <= 40
+    assert operations <= most
 
 
 def test_weights_add_no_read(count_work):
