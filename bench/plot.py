@@ -1,44 +1,38 @@
-"""Draws time and peak memory against the peers, from the results of `pytest bench --results`."""
+"""Draws time and peak memory against stock PyG, from the results of `pytest bench --results`."""
 
 import argparse
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from .report import Record, fastest, read
+from .report import Record, read
 
-_LABELS = {
-    "unfused": "{} + dropout",
-    "compiled": "the same, compiled",
-    "spmm": "best SpMM, no dropout",
-    "fused": "drop_message",
+_CONTENDERS = {
+    "fused": ("converted, with DropMessage", "C0"),
+    "no dropout, compiled": ("stock PyG compiled, no dropout", "0.5"),
+    "no dropout": ("stock PyG, no dropout", "0.78"),
 }
+_KINDS = {"steps": "{model} step on CSR\n{graph}", "tiles": "{model} in tiles\n{graph}"}
 
 
-def draw(record: Record, path: Path) -> None:
-    names = [str(fastest(record, kind)) for kind in _LABELS]
-    labels = [
-        label.format(n.partition(": ")[2]) for label, n in zip(_LABELS.values(), names, strict=True)
-    ]
-    figure = Figure(figsize=(8, 2.3), layout="constrained")
-    panels = (
-        ("seconds", 1e3, "ms", "time"),
-        ("bytes", 1e-6, "MB", "peak memory, with the results"),
-    )
-    for axes, (field, factor, unit, title) in zip(
-        figure.subplots(1, 2, sharey=True), panels, strict=True
-    ):
-        values = [record[field][name] * factor for name in names]
-        bars = axes.barh(labels, values, color=["0.7"] * 3 + ["C0"])
-        axes.bar_label(bars, [f"{value:,.0f} {unit}" for value in values], padding=3)
-        axes.set(title=title, xticks=[], xlim=(0, 1.3 * max(values)), ylim=(3.6, -0.6))
+def draw(records: list[Record], path: Path) -> None:
+    figure = Figure(figsize=(9, 1.2 + 0.5 * len(records)), layout="constrained")
+    panels = (("seconds", 1e3, "forward + backward, ms"), ("bytes", 1e-6, "peak memory, MB"))
+    rows = np.arange(len(records))
+    for axes, (field, unit, title) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
+        for place, (name, (label, colour)) in enumerate(_CONTENDERS.items()):
+            values = [record[field].get(name, np.nan) * unit for record in records]
+            bars = axes.barh(rows + 0.28 * (place - 1), values, 0.28, color=colour, label=label)
+            axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=7)
+        axes.set(title=title, xticks=[], ylim=(len(rows) - 0.5, -0.5))
+        axes.set_yticks(rows, [_KINDS[r["benchmark"]].format(**r) for r in records], fontsize=8)
+        axes.margins(x=0.1)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel(
-        f"{record['graph']}, width {record['width']}, p = 0.3, forward + backward. "
-        + record["machine"],
-        fontsize=7.5,
-    )
-    figure.savefig(path, dpi=130)
+    legend = axes.get_legend_handles_labels()
+    figure.legend(*legend, loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    figure.supxlabel(records[0]["machine"], fontsize=7.5)
+    figure.savefig(path, dpi=110)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -46,10 +40,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("picture", type=Path)
     options = parser.parse_args(argv)
-    records = [r for r in read(options.results) if r["benchmark"] == "unfused" and r["backward"]]
+    records = [r for kind in _KINDS for r in read(options.results) if r["benchmark"] == kind]
     if not records:
-        parser.error(f"{options.results} has no result of bench_unfused with a backward pass")
-    draw(max(records, key=lambda record: record["width"]), options.picture)
+        parser.error(f"{options.results} has no result of bench_steps or bench_tiles")
+    draw(records, options.picture)
 
 
 if __name__ == "__main__":

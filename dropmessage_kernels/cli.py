@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,6 +58,8 @@ def _run(command: str, **options: Any) -> None:
         raise UnavailableError(
             f"training needs {', '.join(missing)}; install this package with its [train] extra"
         )
+    # PyG 2.8 scripts functions as it is imported, about which a user can do nothing.
+    warnings.filterwarnings("ignore", r".*torch\.jit.*(deprecated|not supported)")
     from .train import commands, prediction
 
     if command != "predict":

@@ -35,6 +35,8 @@ def _check_range(edge_index: Tensor, nodes: int) -> None:
 def balanced_bounds(in_degree: Tensor, ranks: int) -> list[int]:
     """Cuts the nodes into ranges with nearly equal numbers of incoming edges.
 
+    From the degrees, `[nodes]`, to `ranks + 1` bounds.
+
     Example:
         >>> balanced_bounds(torch.tensor([6, 2, 2, 2]), 2)
         [0, 1, 4]
@@ -102,6 +104,10 @@ class Shard:
         sources: The global ids of the rows that `gather` returns: `nodes`, then the borrowed ones.
         edges: The positions in `edge_index` of this rank's edges.
         graph: Those edges, from `sources` to `nodes`.
+
+    Example:
+        >>> shard = Shard(edge_index, num_nodes)  # doctest: +SKIP
+        >>> x = features[shard.nodes.start : shard.nodes.stop]  # doctest: +SKIP
     """
 
     def __init__(
@@ -223,7 +229,11 @@ def drop_message(
 ) -> Tensor:
     """`dm.drop_message` on the whole graph, from and to the rows of `shard.nodes`.
 
-    `edge_weight` is for `shard.edges`, and per-node rates are for `shard.sources`.
+    `edge_weight` is for `shard.edges`, and per-node rates are for `shard.sources`. `x` and the
+    result are `[len(shard.nodes), F]`.
+
+    Example:
+        >>> out = drop_message(x, shard, p=0.2)  # doctest: +SKIP
     """
     seed = seed_for(shard, seed, p, training)
     x = shard.gather(x)
@@ -241,7 +251,13 @@ def drop_attention(
     seed: Seed = None,
     **options: Any,
 ) -> Tensor:
-    """`dm.drop_attention` on the whole graph. All tensors hold the rows of `shard.nodes`."""
+    """`dm.drop_attention` on the whole graph. All tensors hold the rows of `shard.nodes`.
+
+    `x` and the result are `[len(shard.nodes), H, F]`, and the scores `[len(shard.nodes), H]`.
+
+    Example:
+        >>> out = drop_attention(x, shard, score_src, score_dst, p=0.2)  # doctest: +SKIP
+    """
     seed = seed_for(shard, seed, p, training)
     x, score_src = shard.gather(x), shard.gather(score_src)
     return ops.drop_attention(

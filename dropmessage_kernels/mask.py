@@ -78,6 +78,8 @@ def check_mode(mode: str) -> None:
 class Rates:
     """One drop rate for each source node, checked once, so that a call never waits for the device.
 
+    It takes a tensor of `[sources]`, and stands wherever a rate does.
+
     Example:
         >>> rates = Rates(torch.tensor([0.1, 0.5, 0.9]))
         >>> len(rates)

@@ -130,5 +130,10 @@ def backend_problems() -> dict[str, str | None]:
 
 
 def available_backends() -> list[str]:
-    """The names of the back ends that can run on this machine."""
+    """The names of the back ends that can run on this machine.
+
+    Example:
+        >>> "reference" in available_backends()
+        True
+    """
     return [name for name, problem in backend_problems().items() if problem is None]

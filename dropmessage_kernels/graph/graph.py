@@ -207,15 +207,17 @@ class Graph:
 
     @property
     def num_edges(self) -> int:
+        """With repeats and self-loops."""
         return self._plan.positions
 
     @property
     def device(self) -> torch.device:
+        """Where its arrays are."""
         return self._plan.edges.edge_index.device
 
     @property
     def edge_index(self) -> Tensor:
-        """An int64 copy of the edges, in the caller's order."""
+        """An int64 copy of the edges, `[2, E]`, in the caller's order."""
         return self._plan.edges.edge_index.long()
 
     @property

@@ -25,8 +25,9 @@ def row_bytes(values: Iterable[Any], dim: int) -> int:
     for value in values:
         for tensor in value if type(value) in (tuple, list) else (value,):
             if isinstance(tensor, Tensor) and tensor.dim() and tensor.layout == torch.strided:
-                rows = tensor.shape[dim % tensor.dim()]
-                widest = max(widest, tensor.numel() // max(rows, 1) * tensor.itemsize)
+                shape, axis = tensor.shape, dim % tensor.dim()
+                row = shape[:axis].numel() * shape[axis + 1 :].numel()
+                widest = max(widest, row * tensor.itemsize)
     return widest
 
 

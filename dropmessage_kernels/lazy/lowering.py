@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_or_true, guard_scalar
 
 from ..backends.interface import REAL, Call
 from ..mask import KEEP_ALL, Mask
@@ -63,7 +63,8 @@ def _compute(record: Record, step: Step) -> Tensor:
 
 
 def _pays_on_nodes(record: Record, step: Step) -> bool:
-    return step.end != "edge" and record.ends.nodes[step.end] < record.edges
+    """The compiler may not know the count of edges, as after `remove_self_loops`."""
+    return step.end != "edge" and guard_or_true(record.ends.nodes[step.end] < record.edges)
 
 
 def _columns_side_by_side(record: Record, step: Step) -> list[Step] | None:

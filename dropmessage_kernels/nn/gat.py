@@ -60,12 +60,19 @@ def _project(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
 class GATConv(Dropping, pyg.GATConv):
     """PyG's `GATConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
 
+    From `x` of `[nodes, in_channels]` to `[nodes, heads * out_channels]`.
+
     Scores, softmax, mask and sum take one pass. With attention dropout, edge features or
     `return_attention_weights`, PyG computes the `[E, H]` weights and the rest stays fused.
 
     Args:
         aggregate_first: Each head sends and masks the input features, and applies its linear map
             afterwards. The parameters, and the result without dropping, stay the same.
+
+    Example:
+        >>> conv = GATConv(16, 4, heads=2, message_dropout=0.2)
+        >>> conv(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 8])
     """
 
     _weight_name = "alpha"
@@ -227,6 +234,8 @@ class InputGATConv(Dropping, torch.nn.Module):
     One attention vector for each head scores the untransformed input at both ends of an edge. The
     heads aggregate that input, are concatenated, and then go through one linear map. Also takes
     `message_dropout`, `drop_mode` and `backend`.
+
+    From `x` of `[nodes, in_channels]` to `[nodes, out_channels]`.
 
     Example:
         >>> InputGATConv(16, 4, heads=8)(torch.randn(3, 16), torch.tensor([[0], [1]])).shape

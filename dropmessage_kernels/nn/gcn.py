@@ -91,6 +91,8 @@ def teleport(hop: Hop, x: Tensor, start: Tensor, alpha: Any) -> Tensor:
 class GCNConv(Dropping, pyg.GCNConv):
     """PyG's `GCNConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
 
+    From `x` of `[nodes, in_channels]` to `[nodes, out_channels]`.
+
     Args:
         aggregate_first: Send and mask the input features, and apply the linear map afterwards, as
             the DropMessage paper does. PyG's order masks the transformed features.
@@ -129,7 +131,15 @@ class GCNConv(Dropping, pyg.GCNConv):
 
 
 class GCN2Conv(Dropping, pyg.GCN2Conv):
-    """PyG's `GCN2Conv`, with the keywords `message_dropout`, `drop_mode` and `backend`."""
+    """PyG's `GCN2Conv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
+
+    `x`, `x_0` and the result are `[nodes, channels]`.
+
+    Example:
+        >>> conv = GCN2Conv(16, alpha=0.1, message_dropout=0.2)
+        >>> conv(torch.randn(3, 16), torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 16])
+    """
 
     def forward(
         self,
@@ -160,6 +170,12 @@ class APPNP(Dropping, pyg.APPNP):
     """PyG's `APPNP`, with the keywords `message_dropout`, `drop_mode` and `backend`.
 
     Hop k uses `step=k`. With constant weights, nothing is saved for backward, whatever K is.
+    `x` and the result are `[nodes, F]`.
+
+    Example:
+        >>> conv = APPNP(K=10, alpha=0.1, message_dropout=0.2)
+        >>> conv(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 16])
     """
 
     def forward(
@@ -190,7 +206,7 @@ class DAGNN(Dropping, pyg.MessagePassing):
     """The propagation of Liu, Gao and Ji, "Towards Deeper Graph Neural Networks" (2020).
 
     Sends `x` over K hops of the normalised graph, and sums all K + 1 states, each weighted by a
-    learned gate for each node. Hop k uses `step=k`.
+    learned gate for each node. Hop k uses `step=k`. `x` and the result are `[nodes, channels]`.
 
     Example:
         >>> DAGNN(7, K=10)(torch.randn(3, 7), torch.tensor([[0, 1], [1, 2]])).shape

@@ -55,7 +55,15 @@ def _both_sides(x: Any) -> Any:
 
 
 class SAGEConv(Dropping, pyg.SAGEConv):
-    """PyG's `SAGEConv`, with the keywords `message_dropout`, `drop_mode` and `backend`."""
+    """PyG's `SAGEConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
+
+    From `x` of `[nodes, in_channels]` to `[nodes, out_channels]`.
+
+    Example:
+        >>> conv = SAGEConv(16, 4, message_dropout=0.2)
+        >>> conv(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 4])
+    """
 
     _weight_name = None
 
@@ -71,7 +79,15 @@ class SAGEConv(Dropping, pyg.SAGEConv):
 
 
 class GINConv(Dropping, pyg.GINConv):
-    """PyG's `GINConv`, with the keywords `message_dropout`, `drop_mode` and `backend`."""
+    """PyG's `GINConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
+
+    From `x` of `[nodes, F]` to what `nn` makes of that.
+
+    Example:
+        >>> conv = GINConv(torch.nn.Linear(16, 4), message_dropout=0.2)
+        >>> conv(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 4])
+    """
 
     _weight_name = None
 
@@ -89,7 +105,15 @@ class GINConv(Dropping, pyg.GINConv):
 
 
 class GraphConv(Dropping, pyg.GraphConv):
-    """PyG's `GraphConv`, with the keywords `message_dropout`, `drop_mode` and `backend`."""
+    """PyG's `GraphConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
+
+    From `x` of `[nodes, in_channels]` to `[nodes, out_channels]`.
+
+    Example:
+        >>> conv = GraphConv(16, 4, message_dropout=0.2)
+        >>> conv(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 4])
+    """
 
     def forward(
         self,

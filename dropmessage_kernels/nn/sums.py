@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.overrides import TorchFunctionMode
 
 from ..lazy.session import METADATA, is_write, name_of
@@ -108,7 +109,8 @@ class Sums(TorchFunctionMode):
 
     def _edge_axis(self, tensor: Tensor) -> int | None:
         dims = [self.layer.node_dim % tensor.dim(), *range(tensor.dim())] if tensor.dim() else []
-        return next(iter([dim for dim in dims if tensor.shape[dim] == self.edges]), None)
+        fitting = [dim for dim in dims if guard_or_false(tensor.shape[dim] == self.edges)]
+        return next(iter(fitting), None)
 
     def _is_message(self, value: Any) -> bool:
         fact = self._fact(value)

@@ -63,6 +63,10 @@ def diversity_rates(graph: Any, width: int) -> Tensor:
     """For each source, the highest rate that keeps information diversity in expectation.
 
     That is `1 - max(1 / max(out-degree, 1), 1 / width)`, from Theorem 3 of the DropMessage paper.
+    The paper's Equation 6 prints `min`, but its Equations 4 and 5 and its Table 3 give `max`.
+
+    Returns:
+        `[sources]`, to pass as `p`.
 
     Example:
         >>> diversity_rates(torch.tensor([[0, 0, 1], [1, 2, 2]]), 16)

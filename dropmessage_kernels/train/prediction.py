@@ -137,6 +137,9 @@ def predict(
 
     Returns:
         The predictions, in the order of the nodes or pairs, and the embeddings if asked for.
+
+    Example:
+        >>> scores = predict("run", nodes=accounts, edges=payments).predictions  # doctest: +SKIP
     """
     known = {*names(Layout), "csv_text"} - set(FIXED_BY_TRAINING)
     if unknown := reading.keys() - known:

@@ -172,5 +172,8 @@ def load_model(path: Path | str) -> torch.nn.Module:
 
     Returns:
         A module from `x` of `[nodes, inputs]` and an `edge_index` to `[nodes, classes]` logits.
+
+    Example:
+        >>> logits = load_model("run/model.pt")(x, edge_index)  # doctest: +SKIP
     """
     return restore_model(read_model(path), "cpu")

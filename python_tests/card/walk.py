@@ -1,6 +1,7 @@
 """The Python that a GPU would run, on the stand-in. test_card.py gives it a process."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -128,22 +129,10 @@ def test_whole_neighbourhoods_draw_nothing():
     "options", [[], ["--batch-size", "64", "--fanout", "3"], ["--drop", "edge"]], ids=str
 )
 def test_the_trainer(arrays, tmp_path, options):
+    words = f"train --dataset {arrays} --epochs 25 --device cuda --out {tmp_path} --no-baseline"
     with card():
-        main(
-            [
-                "train",
-                "--dataset",
-                str(arrays),
-                "--epochs",
-                "2",
-                "--device",
-                "cuda",
-                "--out",
-                str(tmp_path),
-                *options,
-            ]
-        )
-    assert (tmp_path / "model.pt").exists()
+        assert main([*words.split(), *options]) == 0
+    assert json.loads((tmp_path / "results.json").read_text())["test_mean"] > 0.6  # of 3 classes
 
 
 def test_a_shard_whose_edges_came_from_the_host():

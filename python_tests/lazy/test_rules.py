@@ -54,7 +54,7 @@ def check(body, backend=None, **options):
     ours, built = (dm.convert(copy.deepcopy(stock), 0.3, verbose=False) for _ in range(2))
     built.register_message_forward_hook(lambda *_: None)
     torch.compiler.reset()
-    function = backend and torch.compile(ours, backend=backend)
+    function = backend and torch.compile(ours, backend=backend, fullgraph=True)
     torch.testing.assert_close(run(ours, given, function), run(built, given))
     if not backend:
         ours.message_dropout = ALMOST_NONE

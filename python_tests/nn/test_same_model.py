@@ -192,7 +192,7 @@ def test_cached_features_never_hold_a_mask(make, warm, compiled):
     ours = dm.convert(stock, 0.5, verbose=False)
     if compiled:
         torch.compiler.reset()
-        ours.compile(backend="eager")
+        ours.compile(backend="eager", fullgraph=True)
     for _ in range(2):
         assert not torch.equal(ours.train()(x, edges), ours(x, edges))
         assert_same(ours.eval()(x, edges), expected)
@@ -215,7 +215,9 @@ def test_a_cached_graph_is_kept_and_cleared_as_pygs(name, start):
     ours = dm.convert(copy.deepcopy(stock) if start == "warm" else cold, verbose=False)
     if start != "warm":
         torch.compiler.reset()
-        (torch.compile(ours, backend="aot_eager") if start == "compiled" else ours)(x, edges)
+        (torch.compile(ours, backend="aot_eager", fullgraph=True) if start == "compiled" else ours)(
+            x, edges
+        )
     edges.zero_()
     assert_same(ours(x, other), first)
     assert_same(tuple(ours._cached_edge_index), stock._cached_edge_index)

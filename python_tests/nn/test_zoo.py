@@ -39,6 +39,9 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
 
 
+BREAKS_IN_STOCK = ("HEATConv", "NeighborEmbedding", "RGCNConv", "SuperGATConv")
+
+
 @pytest.mark.parametrize("name", zoo.CLASSES)
 def test_every_layer_of_pyg(name):
     if name in zoo.NEEDS:
@@ -50,7 +53,7 @@ def test_every_layer_of_pyg(name):
     ours, materialised = (dm.convert(copy.deepcopy(stock), 0.3, verbose=False) for _ in range(2))
     materialised.register_message_forward_hook(lambda *_: None)
     torch.compiler.reset()
-    compiled = torch.compile(ours, backend="eager")
+    compiled = torch.compile(ours, backend="eager", fullgraph=name not in BREAKS_IN_STOCK)
 
     expected, dropped = run(stock, inputs), run(materialised, inputs)
     assert not torch.allclose(dropped[0][0], expected[0][0])

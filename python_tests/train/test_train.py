@@ -1,6 +1,7 @@
 """The `dropmessage` command, from its arguments to the files that it writes."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def test_without_a_data_set_it_shows_fused_and_unfused(tmp_path, monkeypatch, ca
     [*((model, "message") for model in MODELS), *zip(MODELS[::-1], METHODS[:-1], strict=False)],
 )
 def test_each_model_and_each_method_learns(train, model, drop):
-    assert train(f"--model {model} --drop {drop} --p 0.2")["test_mean"] > 0.5
+    assert train(f"--model {model} --drop {drop} --p 0.2")["test_mean"] > 0.65  # chance is 1/3
 
 
 @pytest.mark.parametrize(
@@ -74,12 +75,27 @@ def test_each_model_and_each_method_learns(train, model, drop):
         "--dtype float64 --metric f1",
         "--p diversity --metric average_precision",
         "--no-aggregate-first --model gat --heads 2 --metric roc_auc",
-        "--task link --metric accuracy",
         "--backend reference --directed",
     ],
 )
 def test_options(train, options):
-    assert train(options)["test_mean"] > 0.5
+    results = train(options)
+    assert results["test_mean"] > 0.7
+    for name, value in re.findall(r"--(\w+) (\w+)", options):
+        assert str(results["settings"][name]) == value
+
+
+@pytest.mark.parametrize("metric", ["roc_auc", "accuracy"])
+def test_links_within_groups_are_found(train, metric):
+    ends = np.random.default_rng(0).integers(20, size=(2, 1500)) + 20 * (np.arange(1500) % 12)
+    np.savez(
+        "groups.npz",
+        edge_index=ends,
+        y=np.zeros(240),
+        x=np.random.default_rng(1).normal(size=(240, 16)),
+    )
+    score = train(f"--dataset groups.npz --task link --metric {metric}")["test_mean"]
+    assert score > {"roc_auc": 0.9, "accuracy": 0.65}[metric]
 
 
 def test_results_model_and_predictions_agree(train, arrays):
