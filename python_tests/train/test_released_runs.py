@@ -46,3 +46,9 @@ def test_a_link_checkpoint_goes_on_unless_its_links_had_leaked(capsys, name, epo
     if epochs_done:
         now, old = (pd.read_csv(f"link/{end}/predictions.csv") for end in ("stopped", "finished"))
         assert len(now.query("label == 1").merge(old, on=["source", "target"])) == now.label.sum()
+
+
+def test_pickled_networks_give_their_old_outputs():
+    path = Path(__file__).parents[1] / "saved" / "networks_21fe9ac.pt"
+    for network, inputs, expected in torch.load(path, weights_only=False).values():
+        torch.testing.assert_close(network(*inputs), expected)
