@@ -22,6 +22,6 @@ def test_the_tutorial_runs(pytestconfig):
     assert names["scores"][names["best"]][1] > 0.5  # of 4 classes
 
 
-@pytest.mark.parametrize("public", filter(callable, PUBLIC), ids=lambda public: public.__name__)
+@pytest.mark.parametrize("public", [*filter(callable, PUBLIC)], ids=lambda public: public.__name__)
 def test_it_has_an_example(public):
     assert ">>> " in public.__doc__

@@ -136,7 +136,7 @@ def test_after_a_crash_compare_goes_on_from_the_last_interval(
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("train --resume parts --lr 0.1", "with --lr 0.01"),
+        ("train --resume parts --lr 0.1", "with --lr 0.004"),
         ("train --resume parts --seed 0", "with --seed 3"),
         ("train --resume parts --dataset changed.npz", "the data has changed"),
         ("train --resume parts --out other", "name one folder"),
