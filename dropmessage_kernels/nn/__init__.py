@@ -6,6 +6,7 @@ from .explanation import explain
 from .gat import GATConv, InputGATConv
 from .gcn import APPNP, DAGNN, GCN2Conv, GCNConv
 from .neighbours import GINConv, GraphConv, SAGEConv
+from .relations import RGCNConv
 
 released.add_moved_modules()
 
@@ -18,6 +19,7 @@ __all__ = [
     "GINConv",
     "GraphConv",
     "InputGATConv",
+    "RGCNConv",
     "SAGEConv",
     "convert",
     "explain",

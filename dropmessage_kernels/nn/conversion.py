@@ -19,6 +19,7 @@ from .neighbours import GINConv, GraphConv, SAGEConv
 from .normalisation import FirstGraph
 from .parents import hook_parents, unhook_parents
 from .propagation import why_built
+from .relations import RGCNConv
 from .selection import LayerFilter, LayerModes, LayerRates, choose_layers, choose_values
 from .shortcut import check_linear
 
@@ -27,7 +28,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 # Exact classes only: a subclass may have changed its `forward`.
 _OURS = {
     ours._stock_class: ours
-    for ours in (APPNP, GATConv, GCN2Conv, GCNConv, GINConv, GraphConv, SAGEConv)
+    for ours in (APPNP, GATConv, GCN2Conv, GCNConv, GINConv, GraphConv, RGCNConv, SAGEConv)
 }
 _GRAPH_LAYERS = ("torch_geometric.nn.conv.", "torch_geometric.nn.dense.dense_")
 

@@ -56,6 +56,10 @@ def source_side(x: Any) -> Tensor:
     return x[0] if isinstance(x, (tuple, list)) else x
 
 
+def both_sides(x: Any) -> Any:
+    return (x, x) if isinstance(x, Tensor) else x
+
+
 def _read_weight(weight: Tensor, x: Tensor, count: int) -> Tensor:
     if isinstance(weight, Tensor) and not weight.is_floating_point():
         weight = weight.to(real_dtype(x.dtype))

@@ -15,7 +15,7 @@ from .aggregation import is_plain
 from .dropping import Dropping
 from .entry import other_forward
 from .hop import Hop, Mixed, send
-from .layer_graph import read_layer_graph
+from .layer_graph import both_sides, read_layer_graph
 from .shortcut import OTHER, hop_along, minding_ties, promoted, shortcut
 
 
@@ -50,10 +50,6 @@ def _both_maps(first: Any, sent: Tensor, second: Any, x: Tensor | None) -> Tenso
     return out + second(x)
 
 
-def _both_sides(x: Any) -> Any:
-    return (x, x) if isinstance(x, Tensor) else x
-
-
 class SAGEConv(Dropping, pyg.SAGEConv):
     """PyG's `SAGEConv`, with the keywords `message_dropout`, `drop_mode` and `backend`.
 
@@ -70,7 +66,7 @@ class SAGEConv(Dropping, pyg.SAGEConv):
     def forward(self, x: Any, edge_index: Any, size: Any = None, seed: Seed = None) -> Tensor:
         if (reduce := shortcut(self, x, edge_index)) == OTHER:
             return other_forward(self, seed, x, edge_index, size)
-        sources, targets = _both_sides(x)
+        sources, targets = both_sides(x)
         sides = (self.lin(sources).relu() if self.project else sources, targets)
         sent = send(*_plan_hop(self, reduce, sides, edge_index, None, size, seed))
         root = (self.lin_r, targets) if self.root_weight else (None, None)
@@ -94,7 +90,7 @@ class GINConv(Dropping, pyg.GINConv):
     def forward(self, x: Any, edge_index: Any, size: Any = None, seed: Seed = None) -> Tensor:
         if (reduce := shortcut(self, x, edge_index)) == OTHER:
             return other_forward(self, seed, x, edge_index, size)
-        hop, (sources, own) = _plan_hop(self, reduce, _both_sides(x), edge_index, None, size, seed)
+        hop, (sources, own) = _plan_hop(self, reduce, both_sides(x), edge_index, None, size, seed)
         eps = self.eps
         # Reading a constant is free on the CPU, and lets the kernel add the node's own features.
         constant = eps.is_cpu and not eps.requires_grad and eps.dtype == sources.dtype
@@ -125,6 +121,6 @@ class GraphConv(Dropping, pyg.GraphConv):
     ) -> Tensor:
         if (reduce := shortcut(self, x, edge_index, edge_weight)) == OTHER:
             return other_forward(self, seed, x, edge_index, edge_weight, size)
-        sides = _both_sides(x)
+        sides = both_sides(x)
         sent = send(*_plan_hop(self, reduce, sides, edge_index, edge_weight, size, seed))
         return _both_maps(self.lin_rel, sent, self.lin_root, sides[1])
