@@ -86,4 +86,4 @@ def bench_steps(race: Race, load: Load, device: torch.device, pytestconfig: Any,
     steps = {label: _trainer(model, x, adj_t, y) for label, model in models.items()}
     for step in steps.values():
         step()
-    race(steps, rounds=3, memory=True, model=name, **work.facts)
+    race(steps, rounds=9, memory=True, model=name, **work.facts)

@@ -54,16 +54,15 @@ def _spmm(r: Record) -> list[Row]:
 
 
 def _against_fused(r: Record, case: Row, names: list[Any]) -> list[Row]:
-    return [
-        case
-        | {
-            "contender": name,
-            "ms": _ms(r["seconds"][name]),
-            "times fused": f"{r['seconds'][name] / r['seconds']['fused']:.1f}",
-            "peak MB": f"{round((r['bytes'][name] - r.get('result_bytes', 0)) / 1e6):,}",
-        }
-        for name in names
-    ]
+    """One row: our time, the others' as multiples of it, and the peak memory of each."""
+    ours, row = r["seconds"]["fused"], dict(case)
+    for name in names:
+        taken = f"{_ms(ours)} ms" if name == "fused" else f"{r['seconds'][name] / ours:.2f} x"
+        peak = round((r["bytes"][name] - r.get("result_bytes", 0)) / 1e6)
+        row[name.partition(":")[0]] = f"{taken}, {peak:,} MB"
+    if "unsupported" in r:
+        row["unsupported"] = ", ".join(r["unsupported"])
+    return [row]
 
 
 def _unfused(r: Record) -> list[Row]:
@@ -74,9 +73,7 @@ def _unfused(r: Record) -> list[Row]:
 
 
 def _models(r: Record) -> list[Row]:
-    case = {"graph": r["graph"], "model": r["model"]}
-    refused = [case | {"contender": f"unsupported: {why}"} for why in r.get("unsupported", ())]
-    return _against_fused(r, case, list(r["seconds"])) + refused
+    return _against_fused(r, {"graph": r["graph"], "model": r["model"]}, list(r["seconds"]))
 
 
 def _scale(r: Record) -> list[Row]:
