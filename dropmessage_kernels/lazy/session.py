@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from ..backends.interface import REAL
@@ -94,7 +94,7 @@ class Session(Record, TorchFunctionMode):
 
     def lift(self, nodes: Tensor, end: str, dim: int = 0, is_score: bool = False) -> Tensor:
         """The rows of `nodes` at each edge's "source" or "target": lazy, if they are floats."""
-        usual = nodes.dtype in REAL and is_shared(self, nodes) and 0 not in nodes.shape
+        usual = nodes.dtype in REAL and is_shared(self, nodes) and guard_or_true(nodes.numel() != 0)
         if not (usual and self.ends.fits(end, nodes.shape[dim])):
             return nodes.index_select(dim, self.ends.index(end))
         step = self.leaf(end, nodes, dim % nodes.dim())
