@@ -1,7 +1,6 @@
 """Loads the native libraries. abi.py has the layouts of their arguments."""
 
 import ctypes
-import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -74,12 +73,17 @@ class CpuLibrary(Library):
             raise failure(name, error)
 
 
-@functools.cache
+_loaded: dict[str, CpuLibrary | str] = {}
+
+
 def _load_cpu_library() -> CpuLibrary | str:
+    """Threads that start together get the same one, which `functools.cache` does not promise."""
     try:
-        return CpuLibrary(os.environ.get(ISA_VARIABLE))
+        return _loaded.get("cpu") or _loaded.setdefault(
+            "cpu", CpuLibrary(os.environ.get(ISA_VARIABLE))
+        )
     except UnavailableError as error:
-        return str(error)
+        return _loaded.setdefault("cpu", str(error))
 
 
 def cpu_library() -> CpuLibrary:

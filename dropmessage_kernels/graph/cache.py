@@ -30,7 +30,6 @@ KEPT_PER_STORAGE = 4
 class _Known:
     """Of one storage."""
 
-    last_small: SmallEdges | None = None  # of any storage: comparing is as quick as a look-up
     checked: Hashable = None  # see `check_once`
     is_private = False  # we made it, and no one can change it
     expanded: tuple[Hashable, Tensor, Tensor] | None = None  # see `expand_once`
@@ -41,6 +40,9 @@ class _Known:
 
 
 _cache: "weakref.WeakKeyDictionary[Any, _Known]" = weakref.WeakKeyDictionary()
+_last_small: list[SmallEdges | None] = [None]
+"""Of any storage, since comparing is as quick as a look-up. It is no attribute of a class: while
+CPython frees such a value, its cache of attributes can still hand that to another thread."""
 
 
 def _known(tensor: Tensor) -> _Known:
@@ -159,10 +161,10 @@ def plan_for(raw: RawEdges, sources: int, targets: int, backend: str | None = No
     small = bare and 0 < count <= MOST_EDGES and sources <= MOST_NODES and targets <= MOST_NODES
     if not (small and backend in ("auto", "cpu") and (library := cpu_library_for(edge_index))):
         return Plan(_by_content(raw, size), PLAIN, sources, targets, count)
-    edge_index, last = edge_index.contiguous(), _Known.last_small
+    edge_index, last = edge_index.contiguous(), _last_small[0]
     content = bytearray(ctypes.string_at(edge_index.data_ptr(), edge_index.nbytes))
     if last is None or (last.content, last.size, last.shape) != (content, size, (rows, count)):
-        last = _Known.last_small = SmallEdges(content, edge_index, size, library)
+        last = _last_small[0] = SmallEdges(content, edge_index, size, library)
     return Plan(last, PLAIN, sources, targets, count)
 
 

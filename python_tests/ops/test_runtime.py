@@ -1,5 +1,7 @@
 """Threads, worker processes and torch's global modes."""
 
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import dropmessage_kernels as dm
+from dropmessage_kernels import library
+from dropmessage_kernels.graph import cache
+from dropmessage_kernels.graph.edges import RawEdges
 from dropmessage_kernels.train.generated import power_law_edges
 
 from ..identities import IDENTITIES, loops_and_ones
@@ -57,6 +62,30 @@ def test_calls_from_several_threads(device):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(every_kernel, [shared, other] * 4))
     assert_same_bits(results, [every_kernel(shared.clone()), every_kernel(other.clone())] * 4)
+
+
+def test_threads_that_start_together_share_one_library(monkeypatch):
+    """A small graph is packed for one library, and another could not launch it."""
+    both, make = threading.Barrier(2, timeout=10), library.CpuLibrary
+    monkeypatch.setattr(library, "_loaded", {})
+    monkeypatch.setattr(library, "CpuLibrary", lambda isa: (both.wait(), make(isa))[1])
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: library.cpu_library(), range(2))
+    assert first is second
+
+
+def test_a_thread_never_gets_a_small_graph_that_is_being_freed():
+    """Freeing a tensor lets other threads run. Here a finaliser stands for one of them."""
+    x, seen = torch.ones(3, 2), []
+    first, second = torch.tensor([[0], [1]]), torch.tensor([[0], [2]])
+
+    def plan(edge_index):
+        return cache.plan_for(RawEdges(edge_index, None, None, None), 3, 3, "cpu")[0]
+
+    weakref.finalize(plan(first).general(), lambda: seen.append(dm.drop_message(x, second, p=0.0)))
+    plan(first)  # a look-up, which the interpreter may remember
+    plan(second)
+    assert seen[0].tolist() == [[0, 0], [0, 0], [1, 1]]
 
 
 @pytest.mark.slow
