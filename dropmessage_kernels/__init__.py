@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .nn import explain as explain
     from .nn import revert as revert
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Graph",
     "Rates",
