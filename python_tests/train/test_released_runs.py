@@ -1,4 +1,4 @@
-"""Runs that commit 21fe9ac saved: each once finished, and once stopped on its way."""
+"""Runs that commits 21fe9ac and 3ac2ee8 saved: each once finished, and once stopped on its way."""
 
 import json
 import shutil
@@ -12,43 +12,68 @@ from dropmessage_kernels.cli import main
 from dropmessage_kernels.train import predict
 from dropmessage_kernels.train.results import load_model
 
-ON_NODES = ["gcn", "gat", "pygs-gat", "appnp", "dagnn", "gcnii"]
-TABLES = ["--nodes", "nodes.csv", "--edges", "edges.csv"]
+SAVED = Path(__file__).parents[1] / "saved"
+MASKED = [f"21fe9ac/{name}" for name in ("gcn", "gat", "pygs-gat", "appnp", "dagnn", "gcnii")]
+# These drop nothing. Their tables have columns that today's rules read in another way.
+UNMASKED = [f"3ac2ee8/{name}" for name in ("default", "gcn", "time", "sampled", "typed")]
 
 
-@pytest.fixture(autouse=True)
-def released(tmp_path, monkeypatch):
-    shutil.unpack_archive(Path(__file__).parents[1] / "saved" / "runs_21fe9ac.tar.xz", tmp_path)
+@pytest.fixture
+def run(request, tmp_path, monkeypatch):
+    commit, name = request.param.split("/")
+    shutil.unpack_archive(SAVED / f"runs_{commit}.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
+    return Path(name)
 
 
-@pytest.mark.parametrize("name", ON_NODES)
-def test_a_model_gives_its_old_scores(name):
-    scores = predict(f"{name}/finished", nodes="nodes.csv", edges="edges.csv").predictions
-    old = pd.read_csv(f"{name}/finished/predictions.csv").drop(columns="split")
+def nodes_of(run):
+    return "nodes.parquet" if run.name == "typed" else "nodes.csv"
+
+
+def resume(run):
+    """Gives the weights that it ends with, and those that the release ended with."""
+    command, files = "train", ["--nodes", nodes_of(run), "--edges", "edges.csv"]
+    if run.name == "npz":
+        [path] = Path().glob("*.npz")
+        command, files = "compare" if path.stem == "cora" else "train", ["--dataset", str(path)]
+    assert main([command, "--resume", f"{run}/stopped", *files]) == 0
+    assert main([command, "--resume", f"{run}/finished"]) == 0
+    return [load_model(run / end / "model.pt") for end in ("stopped", "finished")]
+
+
+@pytest.mark.parametrize("run", MASKED + UNMASKED, indirect=True)
+def test_a_model_gives_its_old_scores(run):
+    scores = predict(run / "finished", nodes=nodes_of(run), edges="edges.csv").predictions
+    old = pd.read_csv(run / "finished/predictions.csv").drop(columns="split")
     pd.testing.assert_frame_equal(scores, old, check_dtype=False, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", [*ON_NODES, "npz"])
-def test_a_checkpoint_ends_with_the_weights_that_it_would_have_had(name):
-    command, files = ("compare", ["--dataset", "cora.npz"]) if name == "npz" else ("train", TABLES)
-    assert main([command, "--resume", f"{name}/stopped", *files]) == 0
-    states = (load_model(f"{name}/{end}/model.pt").state_dict() for end in ("stopped", "finished"))
-    torch.testing.assert_close(*states)
-    assert main([command, "--resume", f"{name}/finished"]) == 0
+@pytest.mark.parametrize("run", [*UNMASKED, "3ac2ee8/link", "3ac2ee8/npz"], indirect=True)
+def test_a_checkpoint_ends_with_the_weights_that_it_would_have_had(run):
+    torch.testing.assert_close(*(model.state_dict() for model in resume(run)))
 
 
-@pytest.mark.parametrize(("name", "epochs_done"), [("link", 2), ("directed-link", 0)])
-def test_a_link_checkpoint_goes_on_unless_its_links_had_leaked(capsys, name, epochs_done):
-    assert main(["train", "--resume", f"{name}/stopped", *TABLES]) == 0
+@pytest.mark.parametrize("run", [*MASKED, "21fe9ac/npz"], indirect=True)
+def test_a_checkpoint_of_an_earlier_mask_goes_on_from_its_weights(run):
+    """Adam moves a weight by about the learning rate, 0.01 at most, in each of four steps."""
+    weights = (list(model.parameters()) for model in resume(run))
+    torch.testing.assert_close(*weights, atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("run", "epochs_done"), [("21fe9ac/link", 2), ("21fe9ac/directed-link", 0)], indirect=["run"]
+)
+def test_a_link_checkpoint_goes_on_unless_its_links_had_leaked(capsys, run, epochs_done):
+    resume(run)
     assert f"and {epochs_done} epoch(s)" in capsys.readouterr().err
-    assert json.loads(Path(name, "stopped/results.json").read_text())["runs"][0]["epochs"] == 4
+    assert json.loads((run / "stopped/results.json").read_text())["runs"][0]["epochs"] == 4
     if epochs_done:
-        now, old = (pd.read_csv(f"link/{end}/predictions.csv") for end in ("stopped", "finished"))
+        now, old = (pd.read_csv(run / end / "predictions.csv") for end in ("stopped", "finished"))
         assert len(now.query("label == 1").merge(old, on=["source", "target"])) == now.label.sum()
 
 
-def test_pickled_networks_give_their_old_outputs():
-    path = Path(__file__).parents[1] / "saved" / "networks_21fe9ac.pt"
-    for network, inputs, expected in torch.load(path, weights_only=False).values():
-        torch.testing.assert_close(network(*inputs), expected)
+@pytest.mark.parametrize("run", ["3ac2ee8/default"], indirect=True)
+def test_pickled_networks_give_their_old_outputs(run):
+    for path in (SAVED / "networks_21fe9ac.pt", "networks.pt"):
+        for network, inputs, expected in torch.load(path, weights_only=False).values():
+            torch.testing.assert_close(network(*inputs), expected)
