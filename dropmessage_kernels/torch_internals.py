@@ -223,3 +223,31 @@ def remove_hooks(module: torch.nn.Module, *functions: Callable[..., Any]) -> Non
             del hooks[key]
             module._forward_pre_hooks_with_kwargs.pop(key, None)
             module._forward_hooks_always_called.pop(key, None)
+
+
+def for_each_sample(function: Callable[..., Any], tensors: Any) -> Any:
+    """`function(*tensors)`, in a loop over the batch that `is_grads_batched` may have hidden in
+    them. torch has such a loop only for ops that take no list of tensors."""
+    batched = [t for t in tensors if t is not None and _C._functorch.is_legacy_batchedtensor(t)]
+    if not batched:
+        return function(*tensors)
+    # At a level that a tensor lacks, it is expanded to the size that is given.
+    sizes = ((level, len(torch._remove_batch_dim(batched[0], level, 0, 0))) for level in range(64))
+    level, size = next((level, size) for level, size in sizes if size)
+    whole = [t if t is None else torch._remove_batch_dim(t, level, size, 0) for t in tensors]
+    found = [
+        for_each_sample(function, [t if t is None else t[sample] for t in whole])
+        for sample in range(size)
+    ]
+    return [
+        None if parts[0] is None else torch._add_batch_dim(torch.stack(parts), 0, level)
+        for parts in zip(*found, strict=True)
+    ]
+
+
+def is_asked_for(node: Any) -> bool:
+    """Whether the backward pass that is running needs the gradient that goes to a node."""
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:  # which is its answer for a leaf among the inputs of `autograd.grad`
+        return True

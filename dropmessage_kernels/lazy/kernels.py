@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import REAL, Call, real_dtype
+from ..mask import Mask
 from ..ops.gated import OPEN, Gate, Terms, gated_dot, gated_sum
 from ..ops.linear import dot_messages
 from ..ops.message import reduce_messages
@@ -133,11 +134,12 @@ def _weight(product: Product, rows_of: Compute, like: Step, edges: int) -> Tenso
     return None if weight is None else weight.to(real).expand(edges, -1)
 
 
-def can_reduce(product: Product, how: str) -> bool:
+def can_reduce(product: Product, how: str, mask: Mask) -> bool:
     if how in ("sum", "mean"):
         return True
-    # Ties are found by comparing x with the result, which a weight rules out.
-    shares = how in ("amax", "amin") and not (product.factors and torch.is_grad_enabled())
+    # Ties are found by comparing x with the result, which a weight or a mask rules out.
+    is_scaled = bool(product.factors) or mask.seed is not None
+    shares = how in ("amax", "amin") and not (is_scaled and torch.is_grad_enabled())
     plain = product.slope is None and list(product.terms) == ["source"]
     return plain and (shares or how in ("max", "min"))
 
@@ -151,7 +153,7 @@ def reduce_product(
     weight = weight.squeeze(1) if weight is not None and heads == 1 else weight
     terms = _tensors(product.terms, compute, like, heads)
     if product.slope is None and terms.source is not None and len(product.terms) == 1:
-        shares = how[0] == "a" and weight is None
+        shares = how[0] == "a" and weight is None and call.mask.seed is None
         out = reduce_messages(call, terms.source, weight, how.removeprefix("a"), shares)
     else:
         out = gated_sum(call, terms, weight, _gate(product, terms), mean=how == "mean")

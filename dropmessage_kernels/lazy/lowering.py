@@ -254,7 +254,7 @@ def reduce(record: Record, wanted: list[Wanted]) -> list[Tensor]:
     for how, steps in wanted:
         step, mask = _without_mask(steps[0])
         product = kernels.match(step)
-        if product is not None and kernels.can_reduce(product, how):
+        if product is not None and kernels.can_reduce(product, how, mask):
             calls.append((Call(plan, mask, record.ends.backend), product, step, how))
     _bypass([step for _, steps in wanted for step in steps])
     if len(calls) < len(wanted):

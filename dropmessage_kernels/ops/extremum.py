@@ -85,4 +85,6 @@ def gather_extremum(
 
     Sharing compares `x` with the result, so it needs messages that nothing weighs or drops.
     """
+    if shares_ties and (weight is not None or call.mask.seed is not None):
+        raise ValueError("ties cannot be shared among messages that are weighed or dropped")
     return run("gather_extremum", x, weight, reduce, shares_ties, call)[0]

@@ -29,7 +29,7 @@ def send_rows(call: Call, rows: Tensor, reduce: str = "sum") -> Tensor:
     """`reduce_messages` for rows of any shape, and the names of PARTS."""
     flat = rows if rows.dim() == 2 else rows.reshape(len(rows), math.prod(rows.shape[1:]))
     out = reduce_messages(call, flat, None, reduce.removeprefix("a"), reduce[0] == "a")
-    return out if flat is rows else out.view(-1, *rows.shape[1:])
+    return out if flat is rows else out.view(out.shape[0], *rows.shape[1:])
 
 
 class TileSums:
@@ -43,9 +43,11 @@ class TileSums:
         return send_rows(Call(self.tile.to_targets, mask, self.backend), rows, reduce)
 
     def _mean(self, rows: Tensor, mask: Mask = KEEP_ALL) -> Tensor:
+        if mask.seed is not None:
+            rows = send_rows(Call(self.tile.to_itself, mask, self.backend), rows)
         if id(rows) not in self._means:
             degree = self.tile.ptr.diff().clamp_(min=1).view(-1, *[1] * (rows.dim() - 1))
-            mean = self._send(rows, "sum", mask) / degree.to(real_dtype(rows.dtype))
+            mean = self._send(rows) / degree.to(real_dtype(rows.dtype))
             self._means[id(rows)] = rows, mean.to(rows.dtype)
         return self._means[id(rows)][1]
 

@@ -14,7 +14,7 @@ from ..backends.interface import Call, real_dtype
 from ..graph.tiles import Tile
 from ..library import empty
 from ..mask import KEEP_ALL
-from ..torch_internals import without_modes
+from ..torch_internals import for_each_sample, without_modes
 from .linear import gather_reduce
 
 CPU_TILE_BYTES = 2 << 20
@@ -77,6 +77,7 @@ class Job(NamedTuple):
     results: Sequence[Result]
     tiles: Sequence[Tile]
     backend: str
+    is_derivative: bool = False  # then a result that nothing reaches is None
 
 
 def _take(kind: str, tensor: Tensor, tile: Tile) -> Tensor:
@@ -92,7 +93,10 @@ def _take(kind: str, tensor: Tensor, tile: Tile) -> Tensor:
 def _add(kind: str, total: Tensor, part: Tensor, tile: Tile, backend: str) -> None:
     part = part.to(total.dtype)
     if kind == "target":
-        call, rows = Call(tile.to_targets, KEEP_ALL, backend), part.reshape(tile.edges, -1)
+        call, rows = (
+            Call(tile.to_targets, KEEP_ALL, backend),
+            part.reshape(tile.edges, part[0].numel()),
+        )
         total[tile.rows].flatten().add_(gather_reduce(call, rows).flatten())
     elif kind == "edge":
         total.index_copy_(0, tile.position.long(), part)
@@ -131,7 +135,7 @@ class InTiles(torch.autograd.Function):
     """Takes a Job, the tiles whose results are needed, and the Job's inputs."""
 
     @staticmethod
-    def forward(ctx: Any, job: Job, tiles: Sequence[Tile], *inputs: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, job: Job, tiles: Sequence[Tile], *inputs: Any) -> Tensors:
         ctx.job = job
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
@@ -140,15 +144,18 @@ class InTiles(torch.autograd.Function):
             for kind, shape, dtype in job.results:
                 sums = kind in ("source", "target", "shared")
                 totals.append(empty(like, shape, real_dtype(dtype) if sums else dtype).zero_())
+            is_reached = [not (job.is_derivative and tiles)] * len(totals)
             for tile in tiles:
                 pairs = zip(job.inputs, inputs, strict=True)
                 parts = job.function(
                     tile, [t if t is None else _take(k, t, tile) for k, t in pairs]
                 )
-                for result, total, part in zip(job.results, totals, parts, strict=True):
+                for place, (result, part) in enumerate(zip(job.results, parts, strict=True)):
                     if part is not None:
-                        _add(result.kind, total, part, tile, job.backend)
-            return tuple(t.to(result.dtype) for t, result in zip(totals, job.results, strict=True))
+                        _add(result.kind, totals[place], part, tile, job.backend)
+                        is_reached[place] = True
+            found = zip(totals, job.results, is_reached, strict=True)
+            return tuple(t.to(result.dtype) if reached else None for t, result, reached in found)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -158,6 +165,9 @@ class InTiles(torch.autograd.Function):
             function=backward_of(job.function, wanted),
             inputs=[*job.inputs, *[result.kind for result in job.results]],
             results=[Result(kind, t.shape, t.dtype) for kind, t, needed in described if needed],
+            is_derivative=True,
         )
-        found = iter(InTiles.apply(backward, job.tiles, *inputs, *grads))
+        found = iter(
+            for_each_sample(lambda *g: InTiles.apply(backward, job.tiles, *inputs, *g), grads)
+        )
         return None, None, *[next(found) if needed else None for needed in wanted]
