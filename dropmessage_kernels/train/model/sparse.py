@@ -38,7 +38,7 @@ class SparseFeatures(NamedTuple):
 
     def dropped(self, p: Any, whole_rows: bool, backend: str) -> "SparseFeatures":
         ones = torch.ones(len(self.dense if whole_rows else self.node), device=self.node.device)
-        factor = drop_rows(ones, p, backend=backend)
+        factor = drop_rows(ones, p, mode="edge" if whole_rows else "message", backend=backend)
         return self._replace(factor=factor[self.node] if whole_rows else factor)
 
 
