@@ -20,10 +20,6 @@ class AmdKernel(Kernel):
         return i.opcode.startswith(("s_branch", "s_cbranch"))
 
     @staticmethod
-    def is_philox(i: Instruction) -> bool:
-        return i.opcode.startswith(("v_mad_u64_u32", "v_mul_hi_u32"))
-
-    @staticmethod
     def load_bits(i: Instruction) -> int | None:
         load = re.match(r"(?:global|buffer|flat)_load_([a-z0-9]+)", i.opcode)
         return _BITS[load[1]] if load else None

@@ -25,12 +25,18 @@ CELLS = [
     for dtype in DTYPES
 ]
 SWEEP: dict[str, dict[str, tuple[int, ...]]] = {
-    "cuda": {"warps": (1, 2, 8), "lanes": (4, 8, 16), "hub_edges": (64, 128, 1024)},
+    "cuda": {
+        "warps": (1, 2, 8),
+        "lanes": (4, 8, 16),
+        "hub_edges": (64, 128, 1024),
+        "most_warps": (1 << 12, 1 << 30),
+    },
     "triton": {
         "warps": (1, 4),
         "in_flight": (2, 8),
         "registers": (64, 96),
         "hub_edges": (64, 1024),
+        "most_warps": (1 << 12, 1 << 30),
     },
 }
 _COPIES_OF_MESSAGES = 4  # that the unfused step holds at once, at most

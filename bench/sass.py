@@ -9,7 +9,6 @@ import triton
 
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
-_PHILOX_MULTIPLIER = "-0x2daee0ad"  # 0xD2511F53, as the disassembler prints it
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,6 @@ class Kernel:
         return i.opcode.startswith("BRA")
 
     @staticmethod
-    def is_philox(i: Instruction) -> bool:
-        return _PHILOX_MULTIPLIER in i.operands
-
-    @staticmethod
     def load_bits(i: Instruction) -> int | None:
         """The width of a load from global memory."""
         if not i.opcode.startswith("LDG"):
@@ -52,20 +47,34 @@ class Kernel:
         """Instructions that move registers to or from local memory."""
         return sum(map(self.is_spill, self.instructions))
 
-    def hot_loop(self) -> list[Instruction]:
-        """Of the loops that hold no other, the one with the most Philox rounds."""
+    def loops(self) -> list[list[Instruction]]:
         spans = [
             (int(target[1], 16), i.address)
             for i in self.instructions
             if self.is_branch(i) and (target := re.search(r"0x([0-9a-f]+)", i.operands))
         ]
-        loops = [(start, end) for start, end in spans if start < end]
-        bodies = [
+        return [
             [i for i in self.instructions if start <= i.address <= end]
-            for start, end in loops
-            if not any(start < s and e < end for s, e in loops)
+            for start, end in spans
+            if start < end
         ]
-        return max(bodies, key=lambda body: sum(map(self.is_philox, body)))
+
+    def hot_loop(self) -> list[Instruction]:
+        """Of the loops that hold no other, the one that loads the most."""
+        loops = self.loops()
+        innermost = [loop for loop in loops if not any(_holds(loop, other) for other in loops)]
+        return max(innermost, key=lambda loop: sum(filter(None, map(self.load_bits, loop))))
+
+    def set_up(self) -> tuple[int, int]:
+        """The instructions before a thread's loop over segments, and those in it but outside the
+        hot loop. Both include branches that a call skips."""
+        hot = self.hot_loop()
+        outermost = max((loop for loop in self.loops() if hot[0] in loop), key=len)
+        return self.instructions.index(outermost[0]), len(outermost) - len(hot)
+
+
+def _holds(outer: list[Instruction], inner: list[Instruction]) -> bool:
+    return outer[0].address < inner[0].address and inner[-1].address < outer[-1].address
 
 
 def _run(*command: str | Path, text: str | None = None) -> str:

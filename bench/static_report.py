@@ -39,8 +39,8 @@ from .tables import markdown
 
 CUDA_SOURCES = Path(__file__).parents[1] / "csrc" / "cuda"
 DTYPES = {"float32": "float", "bfloat16": "__nv_bfloat16"}
-MOST_INSTRUCTIONS = 12
-"""For each message element, in the hot loop of the CUDA sum."""
+MOST_INSTRUCTIONS = {"cuda": 7, "triton": 10}
+"""For each message element, in the hot loop of the float32 sum on NVIDIA's GPUs."""
 MOST_GATED_INSTRUCTIONS = 32
 """The same for Triton's gated kernels, which "auto" takes."""
 CUDA_IN_FLIGHT = 4
@@ -73,6 +73,8 @@ class Row:
     spills: int
     loads: dict[int, int]  # bits: count, in the hot loop
     per_element: float
+    per_thread: int  # instructions of set-up
+    per_segment: int
     problems: list[str] = field(default_factory=list)
 
 
@@ -81,11 +83,22 @@ def describe(backend: str, arch: Arch, name: str, dtype: str, kernel: Kernel, ed
     loop, edges = kernel.hot_loop(), 1 if name.startswith("gated") else edges
     loads = dict(sorted(Counter(filter(None, map(kernel.load_bits, loop))).items(), reverse=True))
     per_element = round(len(loop) / (8 * edges), 2)
-    row = Row(backend, arch, name, dtype, kernel.registers, kernel.spills, loads, per_element)
+    row = Row(
+        backend,
+        arch,
+        name,
+        dtype,
+        kernel.registers,
+        kernel.spills,
+        loads,
+        per_element,
+        *kernel.set_up(),
+    )
     if loads.get(128, 0) * 16 < edges * 8 * getattr(torch, dtype).itemsize:
         row.problems.append("the gather is not all 128-bit loads")
-    if backend == "cuda" and name == "sum" and per_element > MOST_INSTRUCTIONS:
-        row.problems.append(f"more than {MOST_INSTRUCTIONS} instructions for each element")
+    most = MOST_INSTRUCTIONS[backend.split()[0]]
+    if (name, dtype) == ("sum", "float32") and isinstance(arch, int) and per_element > most:
+        row.problems.append(f"more than {most} instructions for each element")
     if backend != "cuda" and name.startswith("gated") and per_element > MOST_GATED_INSTRUCTIONS:
         row.problems.append(f"more than {MOST_GATED_INSTRUCTIONS} instructions for each element")
     return row
@@ -226,12 +239,18 @@ def main() -> None:
     header = ["back end", "arch", "kernel", "dtype", "registers", "spills"]
     print(
         markdown(
-            [*header, "loads in the hot loop", "instructions per element"],
+            [
+                *header,
+                "loads in the hot loop",
+                "instructions per element",
+                "per segment",
+                "per thread",
+            ],
             [
                 [
                     *(r.backend, arch_name(r.arch), r.kernel, r.dtype, r.registers, r.spills),
                     ", ".join(f"{count} x {bits}-bit" for bits, count in r.loads.items()),
-                    f"{r.per_element:.1f}",
+                    *(f"{r.per_element:.1f}", r.per_segment, r.per_thread),
                 ]
                 for r in rows
             ],

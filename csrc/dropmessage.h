@@ -41,7 +41,7 @@ struct DmMask {
   int64_t threshold_stride;   // 1; or on a GPU 0, if `thresholds` holds one for all
   int64_t threshold;          // in [0, 65536]
   int64_t step;
-  int64_t per_column;     // otherwise column 0 decides for the whole message
+  int64_t per_column;     // otherwise one draw decides for the whole message
   const int32_t* winner;  // [targets, width]; if given, only the edge at that position takes part
 };
 
@@ -274,6 +274,7 @@ struct DmCuda {
   void* piece_total;      // likewise
   int64_t warps;          // per block, 1 to 8
   int64_t lanes;          // the most that share one row, 1 to 32
+  int64_t most_warps;     // in a grid; beyond that, each takes several segments in turn
 };
 
 DM_API const char* dm_cuda_probe(int64_t device);  // why the kernels cannot run there

@@ -35,7 +35,7 @@ _DECLARED = {
     "DmPlan": "P edge_index; q value_bytes ends edges sources targets flipped transposed loops "
     "gcn mean; P csr",
     "DmCuda": "P stream; q device; P segments; q segment_count; P hubs; q hub_count; "
-    "P piece_value piece_winner piece_peak piece_total; q warps lanes",
+    "P piece_value piece_winner piece_peak piece_total; q warps lanes most_warps",
 }
 STRUCTS = tuple(_DECLARED)
 

@@ -12,33 +12,42 @@ PER_SOURCE_MODES = ("feature", "node")
 
 DRAWS = 1 << 16
 """The values of a draw. As a threshold, it drops everything."""
-BLOCK = 8
-"""The columns that one Philox call serves."""
 MAX_WIDTH = 2**24
 
-PHILOX_ROUNDS = 10
-PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
-PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+GAMMA = 0x9E3779B97F4A7C15
+MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+"""With GAMMA, the constants of SplitMix64."""
 _LOW = 0xFFFFFFFF
+_WORD = 2**64  # taken off those constants, it makes them int64 with the same bits
 
 
-def philox(counter: list[Tensor], key: list[Tensor]) -> list[Tensor]:
-    """Philox4x32-10 on int64 tensors that hold 32 bits each and broadcast together."""
-    (c0, c1, c2, c3), (k0, k1) = counter, key
-    for _ in range(PHILOX_ROUNDS):
-        p0, p1 = c0 * PHILOX_MULTIPLIERS[0], c2 * PHILOX_MULTIPLIERS[1]
-        c0, c1, c2, c3 = (p1 >> 32 ^ c1 ^ k0) & _LOW, p1, (p0 >> 32 ^ c3 ^ k1) & _LOW, p0
-        k0, k1 = k0 + PHILOX_KEY_STEPS[0], k1 + PHILOX_KEY_STEPS[1]
-    return [c0, c1 & _LOW, c2, c3 & _LOW]
+def _fold(word: Tensor, shift: int) -> Tensor:
+    """word ^ word >> shift, with an unsigned shift."""
+    return word ^ (word >> shift & (_WORD >> shift) - 1)
 
 
-def draws(ids: Tensor, width: int, seed: int | Tensor, step: int) -> Tensor:
-    """The 16-bit draws [len(ids), width] of int64 ids."""
-    ids, seed = ids[:, None], torch.as_tensor(seed, device=ids.device).reshape(())
-    blocks = torch.arange(-(-width // BLOCK), device=ids.device)
-    counter = [ids & _LOW, ids >> 32 & _LOW, blocks, torch.full_like(seed, step)]
-    words = torch.stack(philox(counter, [seed & _LOW, seed >> 32 & _LOW]), dim=-1)
-    return torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(1)[:, :width]
+def splitmix(seed: Tensor, n: Tensor) -> Tensor:
+    """Output n of SplitMix64, on int64 tensors that stand for unsigned words."""
+    word = seed + (n + 1) * (GAMMA - _WORD)
+    word = _fold(word, 30) * (MULTIPLIERS[0] - _WORD)
+    word = _fold(word, 27) * (MULTIPLIERS[1] - _WORD)
+    return _fold(word, 31)
+
+
+def draws(
+    ids: Tensor, width: int, seed: int | Tensor, step: int, per_column: bool = True
+) -> Tensor:
+    """The 16-bit draws [len(ids), width] of int64 ids, or without `per_column` [len(ids), 1]."""
+    key = torch.as_tensor(seed, device=ids.device).reshape(())
+    for n in (0, step):
+        key = splitmix(key, torch.full_like(key, n))
+    words = splitmix(key, ids[:, None])
+    a, b = words & _LOW | 1, words >> 32 & _LOW
+    if not per_column:
+        return b >> 16
+    column = torch.arange(width, device=ids.device)
+    r = splitmix(~key, column // 2) >> column % 2 * 32 & _LOW
+    return (a * r + b & _LOW) >> 16
 
 
 def unchecked_thresholds_of(p: Tensor) -> Tensor:

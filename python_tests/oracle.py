@@ -4,25 +4,27 @@ import numpy as np
 import torch
 
 
-def philox(counter, key):
-    c = [np.asarray(word, dtype=np.uint64) for word in counter]
-    low = np.uint64(0xFFFFFFFF)
-    for r in range(10):
-        k0 = np.uint64((key[0] + r * 0x9E3779B9) % 2**32)
-        k1 = np.uint64((key[1] + r * 0xBB67AE85) % 2**32)
-        a, b = c[0] * np.uint64(0xD2511F53), c[2] * np.uint64(0xCD9E8D57)
-        c = [(b >> np.uint64(32)) ^ c[1] ^ k0, b & low, (a >> np.uint64(32)) ^ c[3] ^ k1, a & low]
-    return c
+def splitmix(seed, n):
+    """Of arrays of uint64, in which NumPy wraps around without a warning."""
+    z = seed + (n + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
 
 
-def draws(ids, columns, seed, step):
-    ids = ids.long().numpy().view(np.uint64)[:, None]
-    column = np.asarray(columns, dtype=np.uint64)[None, :]
-    seed %= 2**64
-    counter = (ids % 2**32, ids // 2**32, column // 8, step)
-    words = philox(counter, (seed % 2**32, seed // 2**32))
-    word = np.choose((column % 8 // 2).astype(np.int64), words)
-    return torch.from_numpy(np.where(column % 2, word // 2**16, word % 2**16).astype(np.int64))
+def words(ids, columns, seed, step):
+    """The mask's a and b [len(ids), 1], and r [len(columns)], in uint32."""
+    seed, zero, step = np.array([[seed % 2**64], [0], [step]], dtype=np.uint64)
+    key = splitmix(splitmix(seed, zero), step)
+    low, high = splitmix(key, ids.long().numpy().view(np.uint64)).view("<u4").reshape(-1, 2).T
+    columns = np.asarray(columns, dtype=np.int64)
+    halves = splitmix(~key, (columns // 2).astype(np.uint64)).view("<u4").reshape(-1, 2)
+    return low[:, None] | 1, high[:, None], halves[np.arange(len(columns)), columns % 2]
+
+
+def draws(ids, columns, seed, step, per_column=True):
+    a, b, r = words(ids, columns, seed, step)
+    return torch.from_numpy(((a * r * per_column + b) // 2**16).astype(np.int64))
 
 
 def factors(source, width, p, seed, step=0, mode="message", edge_id=None, source_id=None):
@@ -31,10 +33,10 @@ def factors(source, width, p, seed, step=0, mode="message", edge_id=None, source
         ids = torch.arange(len(source)) if edge_id is None else edge_id
     else:
         ids = source if source_id is None else source_id[source]
-    columns = range(width) if mode in ("message", "feature") else [0] * width
+    drawn = draws(ids, range(width), seed, step, per_column=mode in ("message", "feature"))
     rate = p[source].double() if torch.is_tensor(p) else torch.full(source.shape, p, dtype=float)
     threshold = (rate * 65536 + 0.5).floor()[:, None]
-    return torch.where(draws(ids, columns, seed, step) >= threshold, 65536 / (65536 - threshold), 0)
+    return torch.where(drawn >= threshold, 65536 / (65536 - threshold), 0)
 
 
 def reduce_rows(messages, target, targets, reduce):

@@ -63,7 +63,7 @@ void differentiate_attention(const DmAttentionGradient& op, GatherPass<T>& pass)
 
     pass.sum_by_head(weights);
     // A head that spans panels adds to what the last pass left.
-    dots.find(batch, run_of, pass.stage, [&](int e, int h, Real dot) {
+    dots.template find<false>(batch, run_of, pass.stage, [&](int e, int h, Real dot) {
       Real& out = grad_score[position[e] * heads + h];
       const Real product = dot * pass.stage.weight[e], factor = slope_alpha[e * stride + h];
       out = h == continued ? out + factor * product : factor * (product - delta[e * stride + h]);

@@ -22,7 +22,7 @@ void dot_pass(const DmEdgeDot& op, int64_t first_column, Cursor start, Cursor st
     prefetch_next(m.csr, batch, m.csr.position, results, heads);
     stage.prepare(batch);
     const int32_t* position = m.csr.position + batch.slot;
-    dots.find(batch, RunNumbers(batch), stage, [&](int e, int h, Real dot) {
+    dots.template find<true>(batch, RunNumbers(batch), stage, [&](int e, int h, Real dot) {
       Real& out = results[position[e] * heads + h];
       // A dropped message stays 0 under an infinite weight.
       const Real product = dot * stage.weight[e];

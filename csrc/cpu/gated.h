@@ -53,11 +53,11 @@ class GatedPass {
         shared_row_(start.slot > m_.csr.ptr[start.row] ? start.row : -1),
         closing_(closing),
         open_(open) {
-    // Cuts each head into vectors that stay within one word of keep bits.
+    // Cuts each head into vectors.
     for (int h = 0; h < panel_.heads; ++h) {
       const int end = panel_.head_start(h + 1);
       for (int c = panel_.head_start(h), lanes; c < end; c += lanes) {
-        lanes = min(min(end - c, kLanes<Real>), kWordColumns - c % kWordColumns);
+        lanes = min(end - c, kLanes<Real>);
         strips_[strip_count_++] = {c, lanes, h, c + lanes == end};
       }
     }
@@ -84,7 +84,7 @@ class GatedPass {
     if (slot >= m_.csr.slots) return;
     const auto request = [&](const T* row) DM_ALWAYS { prefetch_row(row, panel_.columns); };
     const int32_t index = m_.csr.index[slot], position = m_.csr.position[slot];
-    if (m_.x && !stage_.fetches_rows()) request((op_.value.node ? value_ : gate_).node.row(index));
+    if (m_.x) request((op_.value.node ? value_ : gate_).node.row(index));
     if (op_.gate.node && op_.gate.node != m_.x) request(gate_.node.row(index));
     if (kEdgeTerms) request((op_.gate.edge ? gate_ : value_).edge.row(position));
     if (m_.weight_heads > 1 || op_.to == DM_TO_DOTS) {
@@ -98,6 +98,7 @@ class GatedPass {
     const V above = splat(Real(op_.above)), below = splat(Real(op_.below));
     const bool continued = panel_.continues_head();
     const int strips = strip_count_;
+    const auto lane = lane_numbers<IntOf<T>>();
     for (int r = 0; r < batch_.run_count; ++r) {
       const Run run = batch_.runs[r];
       V sum[kPanelColumns];
@@ -118,14 +119,14 @@ class GatedPass {
         for (int s = 0; s < strips; ++s) {
           const Strip strip = strips_[s];
           const unsigned c = strip.column;
-          const uint32_t bits = stage_.keep[c / kWordColumns][e] >> c % kWordColumns;
+          const auto kept = stage_.kept(e, stage_.columns(c));
           const V factor = gate.template sum<kEdgeTerms>(c) > 0 ? above : below;
           const V terms = value.template sum<kEdgeTerms>(c);
           // Like a ReLU, a shut gate turns an infinite value into 0, and lets NaN through.
           V message = (factor == 0) & (terms == terms) ? V{} : factor * terms;
           if constexpr (kTo == DM_TO_DOTS) {
             message *= other.template sum<kEdgeTerms>(c);
-            dot += select(bits & ((1u << strip.lanes) - 1), 0, message, V{});
+            dot += kept & (lane < strip.lanes) ? message : V{};
             if (!strip.ends_head) continue;
             Real& out = static_cast<Real*>(op_.out)[first_head + strip.head];
             const Real total = sum_lanes<Real>(dot);
@@ -133,7 +134,7 @@ class GatedPass {
             dot = V{};
           } else {
             message *= by_head ? common * by_head[strip.head] : common;
-            message = select(bits, 0, message, V{});
+            message = kept ? message : V{};
             if constexpr (kTo == DM_TO_ROWS) {
               sum[s] += message;
             } else {
@@ -185,7 +186,6 @@ class GatedPass {
 template <class T>
 const char* gated(const DmGated& op, const DmCpu& cpu) {
   DmGatherReduce sum = plain_sum(op.messages, op.out);
-  // The stage requests the rows of x while it draws the mask.
   sum.messages.x = op.value.node ? op.value.node : op.gate.node;
 
   const auto pass = [&](auto... place) { GatedPass<T>(op, sum, place...).run(); };

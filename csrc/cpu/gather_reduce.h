@@ -1,4 +1,4 @@
-// The masked gather-reduce. For each batch of edges: stage the keep bits and weights, then sum the
+// The masked gather-reduce. For each batch of edges: stage their masks and weights, then sum the
 // batch's rows in registers, one tile of columns at a time.
 #pragma once
 
@@ -22,20 +22,21 @@ class GatherPass {
              Partial<T> closing, Partial<T> open)
       : panel(op.messages, first_column),
         batch(op.messages.csr, panel, start, stop),
-        stage(op.messages, panel, true),
+        stage(op.messages, panel),
         op_(op),
         m_(op.messages),
         sink_(op, batch, start, closing, open) {}
 
   void run() {
-    if (op_.reduce == DM_SOFTMAX || m_.weight_heads > 1 || op_.winner) return run_by_head();
-    m_.mask.drops || m_.mask.winner ? run_by_edge<true>() : run_by_edge<false>();
+    const bool selects = op_.winner || m_.mask.winner;
+    if (op_.reduce == DM_SOFTMAX || m_.weight_heads > 1 || selects) return run_by_head();
+    m_.mask.drops ? run_by_edge<true>() : run_by_edge<false>();
   }
 
   // Sums the staged batch.
   __attribute__((noinline)) void sum_by_head(const HeadWeights<T>& weights) {
     if (panel.heads == 1 || m_.head_width % kStep == 0) return reduce_tiles(ByVector{weights});
-    reduce_tiles(ByLane<false>{weights});
+    reduce_tiles(ByLane<Takes::kKept>{weights});
   }
 
   const Panel panel;
@@ -44,25 +45,32 @@ class GatherPass {
 
  private:
   static constexpr int kStep = kLanes<Real>;
+  static constexpr int kTileVectors = 8;  // of sums that stay in registers
+
+  // Which elements reach the result: a sum's, or the one that is a maximum's.
+  enum class Takes { kAll, kKept, kKeptWinners, kLargest };
 
   // The kinds of sum. Each gives the weights of an edge's vector number v. With kByBlock, each
   // block of a row is one chain of additions wherever batches end, so the rows' order is free.
-  template <bool kKeepBits>
+  template <bool kMasked>
   struct ByEdge {
-    static constexpr bool kMasked = kKeepBits, kExtremum = false, kByBlock = true;
+    static constexpr Takes kTakes = kMasked ? Takes::kKept : Takes::kAll;
+    static constexpr bool kByBlock = true;
     static constexpr int kMostVectors = kTileVectors;
     DM_INLINE V operator()(int64_t e, int) const { return splat(stage.weight[e]); }
     const Stage<T>& stage;
   };
   struct ByVector {
-    static constexpr bool kMasked = true, kExtremum = false, kByBlock = false;
+    static constexpr Takes kTakes = Takes::kKept;
+    static constexpr bool kByBlock = false;
     static constexpr int kMostVectors = kTileVectors;
     DM_INLINE V operator()(int64_t e, int v) const { return weights.of_vector(e, v); }
     const HeadWeights<T>& weights;
   };
-  template <bool kLargest>
+  template <Takes kWhich>
   struct ByLane {
-    static constexpr bool kMasked = true, kExtremum = kLargest, kByBlock = false;
+    static constexpr Takes kTakes = kWhich;
+    static constexpr bool kByBlock = false;
     static constexpr int kMostVectors = kTileVectors / 2;
     DM_INLINE V operator()(int64_t e, int v) const { return weights.of_lanes(e, v); }
     const HeadWeights<T>& weights;
@@ -70,13 +78,11 @@ class GatherPass {
 
   template <bool kMasked>
   void run_by_edge() {
-    if (m_.heads * m_.head_width * sizeof(Real) <= kNarrowBytes && !m_.mask.winner) {
-      return run_narrow<kMasked>();
-    }
+    if (m_.heads * m_.head_width * sizeof(Real) <= kNarrowBytes) return run_narrow<kMasked>();
     const bool fetches_output = m_.csr.order || panel.columns * sizeof(T) >= 8 * kCacheLine;
     while (batch.advance()) {
       if (fetches_output) sink_.output.prefetch_runs(batch, panel);
-      kMasked ? stage.prepare(batch) : stage.prepare_unmasked(batch);
+      stage.prepare(batch);
       reduce_tiles(ByEdge<kMasked>{stage});
     }
   }
@@ -90,7 +96,13 @@ class GatherPass {
       } else {
         weights.find_given(op_.reduce == DM_MIN ? -1 : 1);
       }
-      op_.winner ? reduce_tiles(ByLane<true>{weights}) : sum_by_head(weights);
+      if (op_.winner) {
+        reduce_tiles(ByLane<Takes::kLargest>{weights});
+      } else if (m_.mask.winner) {
+        reduce_tiles(ByLane<Takes::kKeptWinners>{weights});
+      } else {
+        sum_by_head(weights);
+      }
     }
   }
 
@@ -115,14 +127,13 @@ class GatherPass {
 
   template <class Kind, int kVectors>
   __attribute__((noinline)) void reduce_tile(Kind weight, int column) {
-    constexpr bool kExtremum = Kind::kExtremum;
-    // Memory would idle during the sum if all of a wide row were requested during the draws.
-    const int fetched = Kind::kMasked ? stage.requested_columns() - column : 0;
+    constexpr bool kExtremum = Kind::kTakes == Takes::kLargest;
     const int64_t out_column = panel.first + column;
-    const auto* const keep = stage.keep + column / kWordColumns;
-    const int first_bit = Kind::kMostVectors * kStep % kWordColumns ? column % kWordColumns : 0;
     const int tile_columns = min(panel.columns - column, kVectors * kStep);
     const int last_column = last_touched<T>(tile_columns);
+    typename Stage<T>::Columns columns[kVectors];
+    DM_UNROLL
+    for (int v = 0; v < kVectors; ++v) columns[v] = stage.columns(column + v * kStep);
 
     for (int r = 0; r < batch.run_count; ++r) {
       const Run run = batch.runs[r];
@@ -139,27 +150,23 @@ class GatherPass {
       }
 
       for (int64_t e = run.begin; e < run.end; ++e) {
-        if (fetched <= 0) {
-          const T* ahead = opaque(stage.row[e + kPrefetchEdges] + column);
-          prefetch<(kVectors - 1) * kStep + 1>(ahead);
-          prefetch(ahead + last_column);
-        } else if (fetched < tile_columns) {
-          const T* ahead = opaque(stage.row[e + kPrefetchEdges] + column);
-          for (int c = last_column; c >= fetched; c -= kCacheLine / sizeof(T)) prefetch(ahead + c);
-        }
+        const T* ahead = opaque(stage.row[e + kPrefetchEdges] + column);
+        prefetch<(kVectors - 1) * kStep + 1>(ahead);
+        prefetch(ahead + last_column);
         const T* from = opaque(stage.row[e] + column);
-        const uint32_t* words = opaque(keep[0] + e);
         DM_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          const int c = v * kStep, bit = c % kWordColumns + first_bit;
-          const uint32_t& bits = words[c / kWordColumns * kBatchEdges];
+          const int c = v * kStep;
           const V x = v < kVectors - 1 ? load(from + c) : load_last(from + c, last_column - c);
           const V w = weight(e, column / kStep + v);
+          const Ints kept = stage.kept(e, columns[v]);
           if constexpr (kExtremum) {
-            keep_larger(sum[v], winner[v], select(bits, bit, x * w, V{}),
-                        splat(IntOf<T>(m_.csr.position[batch.slot + e])));
+            const Ints position = splat(IntOf<T>(m_.csr.position[batch.slot + e]));
+            keep_larger(sum[v], winner[v], kept ? x * w : V{}, position);
+          } else if constexpr (Kind::kTakes == Takes::kKeptWinners) {
+            sum[v] = add_kept(kept & stage.won(e, column + c), sum[v], x, w);
           } else {
-            sum[v] = Kind::kMasked ? add_kept(bits, bit, sum[v], x, w) : sum[v] + x * w;
+            sum[v] = Kind::kTakes == Takes::kKept ? add_kept(kept, sum[v], x, w) : sum[v] + x * w;
           }
         }
       }

@@ -9,7 +9,7 @@ namespace {
 
 // A Real for each edge of a batch and each head of a panel, with room for a vector more.
 constexpr int kHeadTable = kBatchElements + 4 * kBatchEdges + kLanes<float>;
-static_assert(kDrawEdges * kPanelColumns <= kBatchElements);
+static_assert(kGroupEdges * kPanelColumns <= kBatchElements);
 
 template <class T>
 class HeadWeights {

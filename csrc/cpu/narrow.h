@@ -29,8 +29,8 @@ class NarrowSum {
 
   // Stages and sums the batch.
   __attribute__((noinline)) void run() const {
-    stage_.prepare_rows(batch_);
-    if (!kMasked && batch_.edges >= kLongRun * batch_.run_count) return sum_long_runs();
+    stage_.prepare(batch_);
+    if (batch_.edges >= kLongRun * batch_.run_count) return sum_long_runs();
     alignas(kCacheLine) Sums sums;
     sum_all(sums);
     write_runs(sums);
@@ -47,25 +47,36 @@ class NarrowSum {
   // Zeros, then the running sum after each edge.
   using Sums = Real[1 + kBatchEdges][kBytes / sizeof(Real)];
 
-  // `stage` and `far` are the members, held where no store can change them.
-  static DM_INLINE void add_edge(const Stage<T>& stage, bool far, int64_t e, V (&sum)[kVectors]) {
-    if (far) {
-      const T* ahead = stage.row[e + kMostAhead];
-      prefetch(ahead);
-      prefetch(ahead + kBytes / sizeof(Real) - 1);
+  // What the loops read for every edge, held where no store can change it.
+  struct Adder {
+    DM_INLINE Adder(const Stage<T>& staged, bool is_far) : stage(staged), far(is_far) {
+      DM_UNROLL
+      for (int v = 0; v < kVectors; ++v) columns[v] = stage.columns(v * kStep);
     }
-    const T* from = stage.row[e];
-    const V weight = splat(stage.weight[e]);
-    DM_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const V x = load_short<kBytes>(from + v * kStep);
-      sum[v] =
-          kMasked ? add_kept(stage.keep[0][e], v * kStep, sum[v], x, weight) : sum[v] + x * weight;
+
+    DM_INLINE void operator()(int64_t e, V (&sum)[kVectors]) const {
+      if (far) {
+        const T* ahead = stage.row[e + kMostAhead];
+        prefetch(ahead);
+        prefetch(ahead + kBytes / sizeof(Real) - 1);
+      }
+      const T* from = stage.row[e];
+      const V weight = splat(stage.weight[e]);
+      DM_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const V x = load_short<kBytes>(from + v * kStep);
+        sum[v] =
+            kMasked ? add_kept(stage.kept(e, columns[v]), sum[v], x, weight) : sum[v] + x * weight;
+      }
     }
-  }
+
+    const Stage<T>& stage;
+    const bool far;
+    typename Stage<T>::Columns columns[kVectors];
+  };
 
   DM_INLINE void sum_all(Sums& sums) const {
-    Stage<T>& stage = stage_;
+    const Adder add_edge(stage_, far_);
     const int edges = batch_.edges;
     // All ones, except at a row's first two edges.
     alignas(kCacheLine) IntOf<T> continues[kBatchEdges + kStep];
@@ -77,36 +88,23 @@ class NarrowSum {
     memset(sums[0], 0, kBytes);
 
     V running[2][kVectors] = {};
-    int64_t next = 0;
-    const auto add_pair = [&, far = kMasked || far_]() DM_ALWAYS {
-      DM_UNROLL
-      for (int i = 0; i < 2; ++i, ++next) {
+    const int rows = ceil_div(batch_.run_count, max(ceil_div(edges, kGroupEdges), 1));
+    for (int first = 0, row = batch_.runs[0].row; first < edges; first += kGroupEdges) {
+      row = sink_.output.prefetch_rows(row, rows);
+      for (int64_t e = first, end = min(first + kGroupEdges, edges); e < end; e += 2) {
         DM_UNROLL
-        for (V& sum : running[i]) sum = V(Ints(sum) & continues[next]);
-        add_edge(stage, far, next, running[i]);
-        DM_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const V sum = running[i][v];
-          memcpy(sums[next + 1] + v * kStep, &sum, kBytes / kVectors);
+        for (int i = 0; i < 2; ++i) {
+          DM_UNROLL
+          for (V& sum : running[i]) sum = V(Ints(sum) & continues[e + i]);
+          add_edge(e + i, running[i]);
+          DM_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            const V sum = running[i][v];
+            memcpy(sums[e + i + 1] + v * kStep, &sum, kBytes / kVectors);
+          }
         }
       }
-    };
-    // Philox keeps the arithmetic units busy and the sum the load units, so they run interleaved:
-    // one group of edges is summed while the next one's mask is drawn.
-    const int rows = ceil_div(batch_.run_count, max(ceil_div(edges, kDrawEdges), 1));
-    for (int drawn = 0, row = batch_.runs[0].row; drawn < edges; drawn += kDrawEdges) {
-      stage.prefetch_slots(batch_, drawn);
-      row = sink_.output.prefetch_rows(row, rows);
-      if (kMasked) {
-        stage.draw(batch_, drawn, [&]() DM_ALWAYS {
-          if (next == drawn) return;
-          DM_UNROLL
-          for (int i = 0; i < kDrawEdges; i += 2 * Philox::kPauses) add_pair();
-        });
-      }
-      while (next < drawn) add_pair();
     }
-    while (next < edges) add_pair();
   }
 
   DM_INLINE void write_runs(const Sums& sums) const {
@@ -132,15 +130,13 @@ class NarrowSum {
 
   // The same sums, from a loop for each run.
   DM_INLINE void sum_long_runs() const {
-    const Stage<T>& stage = stage_;
-    const bool far = far_;
-    for (int e = 0; e < batch_.edges; e += kDrawEdges) stage.prefetch_slots(batch_, e);
+    const Adder add_edge(stage_, far_);
     for (int r = 0; r < batch_.run_count; ++r) {
       V sum[kVectors] = {}, other[kVectors] = {};
       int64_t e = batch_.runs[r].begin;
       const int end = batch_.runs[r].end;
-      for (; e + 1 < end; e += 2) add_edge(stage, far, e, sum), add_edge(stage, far, e + 1, other);
-      if (e < end) add_edge(stage, far, e, sum);
+      for (; e + 1 < end; e += 2) add_edge(e, sum), add_edge(e + 1, other);
+      if (e < end) add_edge(e, sum);
       DM_UNROLL
       for (int v = 0; v < kVectors; ++v) sum[v] += other[v];
       sink_.write_run(r, 0, sum);

@@ -46,50 +46,5 @@ DM_INLINE void prefetch_next(const DmCsr& csr, const Batch& batch, const int32_t
   }
 }
 
-// Requests the cache lines of kDrawEdges rows. Their first lines go in a burst, so that their walks
-// of the page table overlap. The others are dealt out in equal shares, so that none has to wait.
-template <class T>
-class RowLines {
- public:
-  // The rows have `columns` elements, and start a multiple of `width` after `first`.
-  RowLines(const T* first, int64_t width, int columns, int shares) : wanted_(shares > 0) {
-    if (!wanted_) return;
-    const uintptr_t starts = uintptr_t(first) | width * sizeof(T) | kCacheLine;
-    const int last = last_touched<T>(columns) * sizeof(T), alignment = starts & -starts;
-    const int later_lines = (kCacheLine - alignment + last) / kCacheLine;
-    share_ = ceil_div(later_lines * kDrawEdges, shares);
-    Line* next = lines_;
-    for (int e = 0; e < kDrawEdges; ++e) {
-      for (int line = 1; line <= later_lines; ++line) {
-        *next++ = {uint16_t(e), uint16_t(min(line * kCacheLine, last))};
-      }
-    }
-    for (; next < lines_ + share_ * shares; ++next) *next = next[-1];
-  }
-
-  // Requests the first lines, and returns a function that requests the next share with each call.
-  DM_INLINE auto request(const T* const* rows) const {
-    if (wanted_) {
-      DM_UNROLL
-      for (int e = 0; e < kDrawEdges; ++e) prefetch(rows[e]);
-    }
-    return [rows, next = lines_, share = share_]() mutable {
-      for (const Line* end = next + share; next < end; ++next) {
-        prefetch(reinterpret_cast<const char*>(rows[next->edge]) + next->byte);
-      }
-    };
-  }
-
- private:
-  struct Line {
-    uint16_t edge, byte;
-  };
-  static constexpr int kMostLines = kDrawEdges * kPanelColumns * sizeof(T) / kCacheLine;
-
-  const bool wanted_;
-  int share_ = 0;
-  Line lines_[kMostLines + kPanelColumns];  // to be equal, each share may repeat one line
-};
-
 }  // namespace
 }  // namespace dm

@@ -16,7 +16,7 @@ namespace {
 constexpr int kPanelColumns = 256;
 constexpr int kBatchEdges = 256;      // at most
 constexpr int kBatchElements = 8192;  // edges x columns that a batch aims for
-constexpr int kDrawEdges = kPhiloxChains * kLanes<uint32_t>;  // whose masks are drawn together
+constexpr int kGroupEdges = 32;       // a full batch has a multiple of these
 
 struct Cursor {
   int32_t row, slot;
@@ -113,14 +113,14 @@ struct Run {
   int begin, end;
 };
 
-// Consecutive edges, regardless of rows: that keeps every lane busy while their masks are drawn.
+// Consecutive edges, regardless of rows: that keeps every lane busy while they are staged.
 // A long row has blocks of kBatchEdges edges, and no run reaches from one into the next.
 class Batch {
  public:
   Batch(const DmCsr& csr, const Panel& panel, Cursor start, Cursor stop)
       : csr_(csr),
         capacity_(
-            min(max(kBatchElements / panel.columns / kDrawEdges, 1) * kDrawEdges, kBatchEdges)),
+            min(max(kBatchElements / panel.columns / kGroupEdges, 1) * kGroupEdges, kBatchEdges)),
         next_(start),
         stop_(stop) {}
 

@@ -1,18 +1,9 @@
 // Loads, stores and arithmetic for the four types, on top of an instruction set's operations:
 //
-//   multiply(a, b)                    32 x 32 -> 64 bits; `high` is in the lane order of reorder(a)
-//   xor3(late, a, b)                  late ^ a ^ b, where `late` is the last to be ready
-//   reorder(a)                        a fixed permutation of the lanes that is its own inverse
-//   select(bits, first, a, b)         lane i is a's if bit first + i is set, else b's
-//   add_kept(bits, first, sum, a, b)  select(bits, first, sum + a * b, sum)
-//   equal_bits(a, b)                  bit i is set if the lanes i are equal
 //   look_up(table, i)                 table[i], for i below the lane count; may read a whole vector
 //   widen, from_half, to_half         conversions of 16-bit lanes
 //   load_low<bytes>(from)             beyond 16-byte vectors: a load of less than a vector
 //   load_halves(low, high)            beyond 32-byte vectors: a vector from two places
-//
-// It also sets kTileVectors, how many sums stay in registers, and kPhiloxChains, how many
-// independent vectors of counters cover Philox's latency.
 #pragma once
 
 #include <math.h>
@@ -103,6 +94,19 @@ DM_INLINE void store_first(T* to, V value, int64_t count) {
     const int64_t done = count & -(2 * size);
     if (count & size) memcpy(to + done, lanes + done, size * sizeof(T));
   }
+}
+
+// sum + a * b in the lanes that are kept. The others are left alone, whatever a and b hold.
+template <class Lanes, class V>
+DM_INLINE V add_kept(Lanes kept, V sum, V a, V b) {
+  return kept ? sum + a * b : sum;
+}
+
+template <class E>
+DM_INLINE Vec<E> lane_numbers() {
+  Vec<E> numbers;
+  for (int lane = 0; lane < kLanes<E>; ++lane) numbers[lane] = lane;
+  return numbers;
 }
 
 template <class E, int kCount = kLanes<E>>

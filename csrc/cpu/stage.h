@@ -1,17 +1,14 @@
-// Prepares a batch of messages: one weight for each edge and one keep bit for each element.
+// Prepares a batch of messages: for each edge a row of x, a weight and its EdgeMask.
 // Every option of the mask ends here, so the loops that read x are the same for all of them.
 #pragma once
 
-#include "draw.h"
+#include "../mask.h"
 #include "prefetch.h"
 #include "schedule.h"
 #include "simd.h"
 
 namespace dm {
 namespace {
-
-constexpr int kWordColumns = 32;
-constexpr int kSharedBytes = 8 * kCacheLine;
 
 // One panel of a matrix, where a whole vector can be read at any column: its last rows are read
 // from a padded copy. A null matrix is zeros.
@@ -58,124 +55,76 @@ template <class T>
 class Stage {
  public:
   using Real = RealOf<T>;
+  using Ints = Vec<IntOf<T>>;
+  using Columns = Vec<uint32_t, kLanes<Real>>;  // the mask's r for a vector of columns
 
-  // With `shares_requests`, prepare() leaves the second half of each wide row to the caller.
-  Stage(const DmMessages& m, const Panel& panel, bool shares_requests = false)
+  Stage(const DmMessages& m, const Panel& panel)
       : m_(m),
-        panel_(panel),
-        width_(m.heads * m.head_width),
-        words_(ceil_div(panel.columns, kWordColumns)),
-        blocks_(m.mask.per_column ? ceil_div(panel.columns, kBlock) : 1),
+        mask_(m.mask),
+        columns_(panel.columns),
         ahead_(panel.columns * sizeof(Real) <= kCacheLine ? kMostAhead : kPrefetchEdges),
-        x_(m.x, m.csr.nodes, width_, panel),
-        philox_(m.mask, m.mask.per_column ? uint32_t(panel.first / kBlock) : 0, blocks_),
-        limit_(Philox::limit(splat(int32_t(m.mask.threshold)))),
-        scale_(scale(int32_t(m.mask.threshold))),
-        plain_(m.mask.per_column && !m.mask.thresholds && m.mask.threshold < kDraws),
-        requested_(!fetches_rows() ? 0
-                   : shares_requests && panel.columns * sizeof(T) >= kSharedBytes
-                       ? panel.columns / 2
-                       : panel.columns),
-        lines_(x_.row(0), width_, requested_, fetches_rows() ? blocks_ * Philox::kPauses : 0) {}
+        x_(m.x, m.csr.nodes, m.heads * m.head_width, panel),
+        winners_(m.mask.winner, m.csr.transposed ? m.csr.nodes : m.csr.rows, m.heads * m.head_width,
+                 panel) {
+    for (int c = 0; c < panel.columns + kLanes<Real>; ++c) {
+      r_[c] = mask_.column(uint32_t(panel.first + c));
+    }
+    for (int e = 0; e < kBatchEdges; ++e) set(e, EdgeMask::all());
+  }
 
-  // Whether prepare() requests the rows of x. Otherwise that is left to the loop that reads them.
-  bool fetches_rows() const { return m_.mask.drops && m_.mask.per_column; }
-  int requested_columns() const { return requested_; }
-
-  // Fills `row`, `weight` and `keep`. Philox is arithmetic and the gather is memory traffic, so
-  // rows are requested between its rounds, and the two overlap.
   __attribute__((noinline)) void prepare(const Batch& batch) {
-    prepare_rows(batch);
-    for (int edge = 0; edge < batch.edges; edge += kDrawEdges) {
-      prefetch_slots(batch, edge);
-      draw(batch, edge, lines_.request(row + edge + kPrefetchEdges));
-    }
-    if (m_.mask.winner) keep_winners(batch);
-  }
-
-  // The same for messages without a mask, which leaves `keep` unset.
-  void prepare_unmasked(const Batch& batch) {
-    prepare_rows(batch);
-    for (int edge = 0; edge < batch.edges; edge += kDrawEdges) prefetch_slots(batch, edge);
-  }
-
-  // Fills `row` and `weight` alone, for a caller that goes on with prefetch_slots() and draw().
-  __attribute__((noinline)) void prepare_rows(const Batch& batch) {
+    prefetch_slots(batch);
     find_rows(batch);
-    find_thresholds(batch);
+    if (m_.mask.thresholds) find_thresholds(batch);
     find_weights(batch);
+    if (m_.mask.drops) find_masks(batch);
+    if (m_.mask.winner) find_winners(batch);
   }
 
-  // Fills `keep` for the kDrawEdges edges from `edge` on, but ignores the mask's winners.
-  // Calls meanwhile() Philox::kPauses times for each block.
-  template <class Meanwhile>
-  DM_INLINE void draw(const Batch& batch, int edge, Meanwhile meanwhile) {
-    constexpr int kWordBlocks = kWordColumns / kBlock;
-    const DmCsr& csr = m_.csr;
-    if (!m_.mask.drops) {
-      for (int w = 0; w < words_; ++w) memset(keep[w] + edge, 0xFF, kDrawEdges * sizeof(uint32_t));
-      return;
-    }
-    Philox::Edges edges[kPhiloxChains];
-    Words high_words = {};
-    DM_UNROLL
-    for (int i = 0; i < kPhiloxChains; ++i) {
-      const int at = edge + i * kLanes<uint32_t>;
-      const int64_t slot = min<int64_t>(int64_t{batch.slot} + at, csr.slots);
-      const auto read = [&](const int32_t* ids) {
-        return load_before(ids + slot, ids + csr.slots);
-      };
-      const Vec<int32_t> low = read(csr.id_low);
-      const Words high = Words(csr.id_high ? read(csr.id_high) : low >> 31);
-      const Philox::Limit limit =
-          m_.mask.thresholds ? Philox::limit(load(threshold_ + at)) : limit_;
-      edges[i] = philox_.start(Words(low), high, limit);
-      high_words |= high;
-    }
-    const bool long_ids = equal_bits(high_words, Words{}) != (1u << kLanes<uint32_t>)-1;
-    for (unsigned block = 0, blocks = blocks_; block < blocks; ++block) {
-      Words dropped[kPhiloxChains];
-      philox_.draw(edges, long_ids, block, dropped, meanwhile);
-      uint32_t* words = keep[block / kWordBlocks] + edge;
-      const int shift = block % kWordBlocks * kBlock;
-      DM_UNROLL
-      for (int i = 0; i < kPhiloxChains; ++i, words += kLanes<uint32_t>) {
-        store(words, (shift ? load(words) : ~Words{}) ^ dropped[i] << shift);
-      }
-    }
-    if (!plain_) finish_draws(edge);
+  // These take any column of the panel, and give a vector from there on.
+  DM_INLINE Columns columns(int column) const { return load_bytes<Columns>(r_ + column); }
+
+  // The lanes in which an edge is its target's winner.
+  DM_INLINE Ints won(int64_t e, int column) const {
+    const auto winner = load_bytes<Vec<int32_t, kLanes<Real>>>(winner_[e] + column);
+    return __builtin_convertvector(winner, Ints) == position_[e];
   }
 
-  // Requests a later batch's share of the arrays that are read in order, as many slots as draw()
-  // covers. The gather crowds out the hardware's own prefetches.
-  DM_INLINE void prefetch_slots(const Batch& batch, int edge) const {
-    const DmCsr& csr = m_.csr;
-    const int64_t slot = int64_t{batch.slot} + edge + 2 * kBatchEdges;
-    if (slot + kDrawEdges > csr.slots) return;
-    prefetch<kDrawEdges>(csr.index + slot);
-    if (m_.mask.drops) prefetch<kDrawEdges>(csr.id_low + slot);
-    if (csr.weight) prefetch<kDrawEdges>(static_cast<const Real*>(csr.weight) + slot);
-    if (m_.edge_weight) prefetch<kDrawEdges>(csr.position + slot);
+  // EdgeMask::keeps in each lane.
+  DM_INLINE Ints kept(int64_t e, Columns r) const {
+    const auto draw = Vec<int32_t, kLanes<Real>>(a_[e] * r + b_[e]);
+    return __builtin_convertvector(draw, Ints) > limit_[e];
   }
 
-  // Each edge's columns of x, up to a multiple of kDrawEdges and kMostAhead more. A whole
+  // Each edge's columns of x, up to a multiple of kGroupEdges and kMostAhead more. A whole
   // vector can be read at any of the columns, so odd widths need no masked loads.
   alignas(kCacheLine) const T* row[kBatchEdges + kMostAhead];
   // With the scale, but without a weight that differs by head.
   alignas(kCacheLine) Real weight[kBatchEdges] = {};
-  // Bit c % 32 of keep[c / 32][e] is for the panel's column c of the batch's edge e.
-  alignas(kCacheLine) uint32_t keep[kPanelColumns / kWordColumns][kBatchEdges];
 
  private:
+  // Requests a later batch's share of the arrays that are read in order. The gather crowds out the
+  // hardware's own prefetches.
+  DM_INLINE void prefetch_slots(const Batch& batch) const {
+    const DmCsr& csr = m_.csr;
+    const int64_t first = int64_t{batch.slot} + 2 * kBatchEdges;
+    const int64_t end = min(first + batch.edges, csr.slots - kGroupEdges);
+    for (int64_t slot = first; slot < end; slot += kGroupEdges) {
+      prefetch<kGroupEdges>(csr.index + slot);
+      if (m_.mask.drops) prefetch<kGroupEdges>(csr.id_low + slot);
+      if (csr.weight) prefetch<kGroupEdges>(static_cast<const Real*>(csr.weight) + slot);
+      if (m_.edge_weight) prefetch<kGroupEdges>(csr.position + slot);
+    }
+  }
+
   DM_INLINE void find_rows(const Batch& batch) {
-    const int wanted = ceil_div(batch.edges, kDrawEdges) * kDrawEdges + ahead_;
+    const int wanted = ceil_div(batch.edges, kGroupEdges) * kGroupEdges + ahead_;
     const int count = int(min<int64_t>(wanted, m_.csr.slots - batch.slot));
     x_.find_rows(m_.csr.index + batch.slot, count, wanted, row);
   }
 
   DM_INLINE void find_thresholds(const Batch& batch) {
     const DmMask& mask = m_.mask;
-    if (!mask.thresholds) return;
     const int32_t* index = m_.csr.index + batch.slot;
     for (int r = 0; r < batch.run_count; ++r) {
       const Run run = batch.runs[r];
@@ -186,24 +135,20 @@ class Stage {
     }
   }
 
-  static DM_INLINE Real scale(int32_t threshold) {
-    return Real(kDraws) / Real(max(kDraws - threshold, 1));
-  }
-
   DM_INLINE void find_weights(const Batch& batch) {
     const int edges = batch.edges;
-    const auto fill = [&](auto scale_of) {
+    const auto fill = [&](auto scale) {
       if (const Real* __restrict factor = static_cast<const Real*>(m_.csr.weight)) {
         factor += batch.slot;
-        for (int e = 0; e < edges; ++e) weight[e] = scale_of(e) * factor[e];
+        for (int e = 0; e < edges; ++e) weight[e] = scale(e) * factor[e];
       } else {
-        for (int e = 0; e < edges; ++e) weight[e] = scale_of(e);
+        for (int e = 0; e < edges; ++e) weight[e] = scale(e);
       }
     };
     if (m_.mask.thresholds) {
-      fill([&](int e) { return scale(threshold_[e]); });
+      fill([&](int e) { return scale_of<Real>(threshold_[e]); });
     } else {
-      fill([uniform = scale_](int) { return uniform; });
+      fill([uniform = scale_of<Real>(int32_t(m_.mask.threshold))](int) { return uniform; });
     }
     if (const Real* factor = static_cast<const Real*>(m_.edge_weight); m_.weight_heads == 1) {
       const int32_t* position = m_.csr.position + batch.slot;
@@ -211,53 +156,48 @@ class Stage {
     }
   }
 
-  // Lets column 0 decide for a whole message, and a threshold of 65536 drop everything.
-  void finish_draws(int edge) {
-    const DmMask& mask = m_.mask;
-    for (int e = edge; e < edge + kDrawEdges; e += kLanes<uint32_t>) {
-      const Vec<int32_t> threshold =
-          mask.thresholds ? load(threshold_ + e) : splat(int32_t(mask.threshold));
-      const Words alive = Words(threshold < kDraws), whole = -(load(keep[0] + e) & 1);
-      for (int w = 0; w < words_; ++w) {
-        store(keep[w] + e, alive & (mask.per_column ? load(keep[w] + e) : whole));
-      }
+  DM_INLINE void set(int e, EdgeMask edge) {
+    a_[e] = edge.a, b_[e] = edge.b, limit_[e] = edge.limit;
+  }
+
+  // The usual case has a loop of its own, which the compiler vectorises.
+  DM_INLINE void find_masks(const Batch& batch) {
+    const Mask mask = mask_;
+    const int edges = batch.edges;
+    const int32_t uniform = int32_t(m_.mask.threshold);
+    if (!m_.mask.thresholds && !m_.csr.id_high) {
+      const int32_t* __restrict id = m_.csr.id_low + batch.slot;
+      for (int e = 0; e < edges; ++e) set(e, mask.edge(id[e], uniform));
+      return;
+    }
+    for (int e = 0; e < edges; ++e) {
+      set(e,
+          mask.edge(id_of(m_.csr, batch.slot + e), m_.mask.thresholds ? threshold_[e] : uniform));
     }
   }
 
-  void keep_winners(const Batch& batch) {
+  // Like `row`, it fills whole groups.
+  void find_winners(const Batch& batch) {
     const DmCsr& csr = m_.csr;
-    const int32_t* end = m_.mask.winner + (csr.transposed ? csr.nodes : csr.rows) * width_;
-    for (int r = 0; r < batch.run_count; ++r) {
-      const Run run = batch.runs[r];
-      for (int e = run.begin; e < run.end; ++e) {
-        const int32_t target = csr.transposed ? csr.index[batch.slot + e] : run.row;
-        const int32_t* winner = m_.mask.winner + target * width_ + panel_.first;
-        const Words position = Words(splat(csr.position[batch.slot + e]));
-        for (int w = 0; w < words_; ++w) {
-          const int columns = min(panel_.columns - w * kWordColumns, kWordColumns);
-          uint32_t won = 0;
-          for (int c = 0; c < columns; c += kLanes<int32_t>) {
-            won |= equal_bits(Words(load_before(winner + w * kWordColumns + c, end)), position)
-                   << c;
-          }
-          keep[w][e] &= won;
-        }
-      }
+    const RunNumbers run_of(batch);
+    for (int e = 0; e < ceil_div(batch.edges, kGroupEdges) * kGroupEdges; ++e) {
+      const int edge = min(e, batch.edges - 1), slot = batch.slot + edge;
+      winner_[e] = winners_.row(csr.transposed ? csr.index[slot] : batch.runs[run_of[edge]].row);
+      position_[e] = csr.position[slot];
+      prefetch_row(winner_[e], columns_);
     }
   }
 
   const DmMessages& m_;
-  const Panel& panel_;
-  const int64_t width_;
-  const int words_, blocks_, ahead_;
+  const Mask mask_;
+  const int columns_, ahead_;
   const Padded<T> x_;
-  const Philox philox_;
-  const Philox::Limit limit_;  // this and the scale are for a rate that all edges share
-  const Real scale_;
-  const bool plain_;  // Philox's bits need no finishing
-  const int requested_;
-  const RowLines<T> lines_;
-  int32_t threshold_[kBatchEdges] = {};
+  const Padded<int32_t> winners_;
+  alignas(kCacheLine) uint32_t r_[kPanelColumns + kLanes<float>];
+  alignas(kCacheLine) uint32_t a_[kBatchEdges], b_[kBatchEdges];
+  alignas(kCacheLine) int32_t limit_[kBatchEdges], threshold_[kBatchEdges];
+  const int32_t* winner_[kBatchEdges];
+  int32_t position_[kBatchEdges];
 };
 
 }  // namespace

@@ -55,10 +55,6 @@ using Doubles = Vec<double>;
 using Words = Vec<uint32_t>;
 using Shorts = Vec<uint16_t, kLanes<float>>;  // one for each float
 
-struct Product {
-  Words high, low;
-};
-
 template <class V>
 DM_INLINE V load_bytes(const void* from) {
   V value;

@@ -14,9 +14,9 @@ struct DotArguments {
 };
 
 // Adds one strip's products to `dot`, for the team's edges k to k + kInFlight.
-template <class T, bool kAligned, bool kMasksColumns>
+template <class T, bool kAligned>
 DM_DEVICE void multiply_strip(const DmEdgeDot& op, const Team<RealOf<T>>& team, const Strip& strip,
-                              int k, RealOf<T> (&dot)[kInFlight]) {
+                              const Columns& columns, int k, RealOf<T> (&dot)[kInFlight]) {
   const DmMessages& m = op.messages;
   Block<T, kAligned> y, x[kInFlight];
   Block<int32_t, kAligned> winner = {};
@@ -29,7 +29,7 @@ DM_DEVICE void multiply_strip(const DmEdgeDot& op, const Team<RealOf<T>>& team, 
   DM_UNROLL
   for (int i = 0; i < kInFlight; ++i) {
     const int32_t position = m.mask.winner ? team.weight(k + i).position : 0;
-    team.template for_kept<kMasksColumns>(team.key(k + i), strip, [&](int c) {
+    columns.for_kept(team.key(k + i).mask, [&](int c) {
       if (strip.owns(c) & (winner.values[c] == position)) dot[i] += x[i][c] * y[c];
     });
   }
@@ -66,29 +66,31 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, kAligned ? kFewestBlocks<T>
   Team<Real> team(m, arguments.cuda, arguments.geometry);
   const int head_lanes = arguments.head_lanes, head_lane = team.lane % head_lanes;
   const int head = (team.tile * arguments.geometry.lanes + team.lane) / head_lanes;
+  const Columns first_columns(team.mask, Strip(m, head, head_lane));
 
-  while (team.advance()) {
-    // Every lane of the warp takes every turn, because they all take part in the shuffles.
-    for (int k = 0; __any_sync(kAllLanes, k < team.edges); k += kInFlight) {
-      const bool working = k < team.edges && head < m.heads;
-      Real dot[kInFlight] = {};
-      for (int s = head_lane; working && s < arguments.strips_per_head; s += head_lanes) {
-        const Strip strip(m, head, s);
-        if (team.masks_columns()) {
-          multiply_strip<T, kAligned, true>(op, team, strip, k, dot);
-        } else {
-          multiply_strip<T, kAligned, false>(op, team, strip, k, dot);
+  while (team.take_segment()) {
+    while (team.advance()) {
+      // Every lane of the warp takes every turn, because they all take part in the shuffles.
+      for (int k = 0; __any_sync(kAllLanes, k < team.edges); k += kInFlight) {
+        const bool working = k < team.edges && head < m.heads;
+        Real dot[kInFlight] = {};
+        for (int s = head_lane; working && s < arguments.strips_per_head; s += head_lanes) {
+          const Strip strip(m, head, s);
+          // A lane has a second strip only in a head of more than 256 columns.
+          const Columns columns = s == head_lane ? first_columns : Columns(team.mask, strip);
+          multiply_strip<T, kAligned>(op, team, strip, columns, k, dot);
         }
-      }
-      for (int distance = head_lanes / 2; distance > 0; distance /= 2) {
-        DM_UNROLL
-        for (int i = 0; i < kInFlight; ++i) dot[i] += __shfl_xor_sync(kAllLanes, dot[i], distance);
-      }
-      for (int i = head_lane; working && i < kInFlight; i += head_lanes) {
-        Real mine = dot[0];  // selected, because a run-time index would move `dot` to memory
-        DM_UNROLL
-        for (int other = 1; other < kInFlight; ++other) mine = i == other ? dot[other] : mine;
-        write_dot(op, team, k + i, head, mine);
+        for (int distance = head_lanes / 2; distance > 0; distance /= 2) {
+          DM_UNROLL
+          for (int i = 0; i < kInFlight; ++i)
+            dot[i] += __shfl_xor_sync(kAllLanes, dot[i], distance);
+        }
+        for (int i = head_lane; working && i < kInFlight; i += head_lanes) {
+          Real mine = dot[0];  // selected, because a run-time index would move `dot` to memory
+          DM_UNROLL
+          for (int other = 1; other < kInFlight; ++other) mine = i == other ? dot[other] : mine;
+          write_dot(op, team, k + i, head, mine);
+        }
       }
     }
   }
@@ -99,7 +101,7 @@ cudaError_t edge_dot(const DmEdgeDot& op, const DmCuda& cuda) {
   const int per_head = strips_per_head(op.messages), head_lanes = lanes_per_head(per_head, cuda);
   const Geometry geometry = Geometry::of_heads(int(op.messages.heads), head_lanes, cuda);
   return launch(edge_dot_kernel<T, kAligned>,
-                DotArguments{op, cuda, geometry, per_head, head_lanes}, geometry.warps(cuda),
+                DotArguments{op, cuda, geometry, per_head, head_lanes}, geometry.warps(),
                 geometry.shared_bytes<RealOf<T>>(cuda), cuda);
 }
 

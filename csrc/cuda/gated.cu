@@ -36,7 +36,7 @@ class GatedStrip {
 
   // Calls use(c, the gated value) for each column that the edge keeps.
   template <class Use>
-  DM_DEVICE void for_kept(Use use) const {
+  DM_DEVICE void for_kept(const Columns& columns, Use use) const {
     Real value[kBlock], gate[kBlock];
     add_up(op_.value, value);
     add_up(op_.gate, gate);
@@ -45,8 +45,7 @@ class GatedStrip {
       const Real factor = gate[c] > 0 ? Real(op_.above) : Real(op_.below);
       use(c, factor == 0 && value[c] == value[c] ? 0 : factor * value[c]);
     };
-    if (team_.masks_columns()) return team_.template for_kept<true>(key_, strip_, open);
-    team_.template for_kept<false>(key_, strip_, open);
+    columns.for_kept(key_.mask, open);
   }
 
  private:
@@ -83,29 +82,32 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   Team<Real> team(m, arguments.cuda, arguments.geometry);
   const int number = team.tile * arguments.geometry.lanes + team.lane;
   const Strip strip(m, number / arguments.strips_per_head, number % arguments.strips_per_head);
+  const Columns columns(team.mask, strip);
 
-  Real sum[kBlock] = {};
-  while (team.advance()) {
-    _Pragma("unroll 1") for (int k = 0; k < team.edges; ++k) {
-      EdgeWeight<Real> edge = team.weight(k);
-      if (edge.position < 0) break;
-      if (m.weight_heads > 1) {
-        edge.weight *= of_head<Real>(m.edge_weight, edge.position, strip.head, m);
+  while (team.take_segment()) {
+    Real sum[kBlock] = {};
+    while (team.advance()) {
+      _Pragma("unroll 1") for (int k = 0; k < team.edges; ++k) {
+        EdgeWeight<Real> edge = team.weight(k);
+        if (edge.position < 0) break;
+        if (m.weight_heads > 1) {
+          edge.weight *= of_head<Real>(m.edge_weight, edge.position, strip.head, m);
+        }
+        GatedStrip<T, kAligned>(op, team, strip, k).for_kept(columns, [&](int c, Real value) {
+          sum[c] += edge.weight * value;
+        });
+        if (op.to != DM_TO_EDGES) continue;
+        store_strip<T, kAligned>(op.out, edge.position, m, strip, sum);
+        DM_UNROLL
+        for (int c = 0; c < kBlock; ++c) sum[c] = 0;
       }
-      GatedStrip<T, kAligned>(op, team, strip, k).for_kept([&](int c, Real value) {
-        sum[c] += edge.weight * value;
-      });
-      if (op.to != DM_TO_EDGES) continue;
-      store_strip<T, kAligned>(op.out, edge.position, m, strip, sum);
-      DM_UNROLL
-      for (int c = 0; c < kBlock; ++c) sum[c] = 0;
     }
-  }
-  if (!team.active || op.to == DM_TO_EDGES) return;
-  if (team.segment.piece < 0) {
-    store_strip<T, kAligned>(op.out, team.segment.row, m, strip, sum);
-  } else {
-    store_strip<Real, kAligned>(arguments.cuda.piece_value, team.segment.piece, m, strip, sum);
+    if (!team.active || op.to == DM_TO_EDGES) continue;
+    if (team.segment.piece < 0) {
+      store_strip<T, kAligned>(op.out, team.segment.row, m, strip, sum);
+    } else {
+      store_strip<Real, kAligned>(arguments.cuda.piece_value, team.segment.piece, m, strip, sum);
+    }
   }
 }
 
@@ -119,26 +121,28 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   const int head_lanes = arguments.head_lanes, head_lane = team.lane % head_lanes;
   const int head = (team.tile * arguments.geometry.lanes + team.lane) / head_lanes;
 
-  while (team.advance()) {
-    // Every lane of the warp takes every turn, because they all take part in the shuffles.
-    for (int k = 0; __any_sync(kAllLanes, k < team.edges); ++k) {
-      const bool working = k < team.edges && head < m.heads && team.weight(k).position >= 0;
-      Real dot = 0;
-      for (int s = head_lane; working && s < arguments.strips_per_head; s += head_lanes) {
-        const Strip strip(m, head, s);
-        const GatedStrip<T, kAligned> message(op, team, strip, k);
-        Real other[kBlock];
-        message.add_up(op.other, other);
-        message.for_kept([&](int c, Real value) {
-          if (strip.owns(c)) dot += value * other[c];
-        });
+  while (team.take_segment()) {
+    while (team.advance()) {
+      // Every lane of the warp takes every turn, because they all take part in the shuffles.
+      for (int k = 0; __any_sync(kAllLanes, k < team.edges); ++k) {
+        const bool working = k < team.edges && head < m.heads && team.weight(k).position >= 0;
+        Real dot = 0;
+        for (int s = head_lane; working && s < arguments.strips_per_head; s += head_lanes) {
+          const Strip strip(m, head, s);
+          const GatedStrip<T, kAligned> message(op, team, strip, k);
+          Real other[kBlock];
+          message.add_up(op.other, other);
+          message.for_kept(Columns(team.mask, strip), [&](int c, Real value) {
+            if (strip.owns(c)) dot += value * other[c];
+          });
+        }
+        for (int distance = head_lanes / 2; distance > 0; distance /= 2) {
+          dot += __shfl_xor_sync(kAllLanes, dot, distance);
+        }
+        if (!working || head_lane > 0) continue;
+        const EdgeWeight<Real> edge = team.weight(k);
+        of_head<Real>(op.out, edge.position, head, m) = dot == 0 ? 0 : dot * edge.weight;
       }
-      for (int distance = head_lanes / 2; distance > 0; distance /= 2) {
-        dot += __shfl_xor_sync(kAllLanes, dot, distance);
-      }
-      if (!working || head_lane > 0) continue;
-      const EdgeWeight<Real> edge = team.weight(k);
-      of_head<Real>(op.out, edge.position, head, m) = dot == 0 ? 0 : dot * edge.weight;
     }
   }
 }
@@ -153,7 +157,7 @@ cudaError_t gated(const DmGated& op, const DmCuda& cuda) {
                                  : Geometry::of_strips(heads * per_head, cuda);
   const cudaError_t error =
       launch(dots ? gated_dot_kernel<T, kAligned> : gated_sum_kernel<T, kAligned>,
-             GatedArguments{op, cuda, geometry, per_head, head_lanes}, geometry.warps(cuda),
+             GatedArguments{op, cuda, geometry, per_head, head_lanes}, geometry.warps(),
              geometry.shared_bytes<RealOf<T>>(cuda), cuda);
   if (error != cudaSuccess || op.to != DM_TO_ROWS) return error;
   return merge_hubs({m, {}, DM_SUM, op.out, nullptr, nullptr, 1, 0}, cuda);

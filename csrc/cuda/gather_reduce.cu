@@ -57,8 +57,7 @@ class Reducer {
   }
 
   // Takes in the edges that the team has prepared.
-  template <bool kMasksColumns>
-  DM_DEVICE void consume() {
+  DM_DEVICE void consume(const Columns& columns) {
     _Pragma("unroll 1") for (int k = 0; k < team_.edges; k += kInFlight) {
       EdgeKey key[kInFlight];
       EdgeWeight<Real> edge[kInFlight];
@@ -75,7 +74,7 @@ class Reducer {
         weigh_by_head(edge);
       }
       DM_UNROLL
-      for (int i = 0; i < kInFlight; ++i) add<kMasksColumns>(key[i], edge[i], x[i]);
+      for (int i = 0; i < kInFlight; ++i) add(columns, key[i], edge[i], x[i]);
     }
   }
 
@@ -145,15 +144,11 @@ class Reducer {
     }
   }
 
-  template <bool kMasksColumns>
-  DM_DEVICE void add(const EdgeKey& key, const EdgeWeight<Real>& edge,
+  DM_DEVICE void add(const Columns& columns, const EdgeKey& key, const EdgeWeight<Real>& edge,
                      const Block<T, kAligned>& x) {
-    const auto for_kept = [&](auto use) {
-      team_.template for_kept<kMasksColumns>(key, strip_, use);
-    };
     if constexpr (kKind == Kind::kExtremum) {
       Real message[kBlock] = {};
-      for_kept([&](int c) { message[c] = edge.weight * x[c]; });
+      columns.for_kept(key.mask, [&](int c) { message[c] = edge.weight * x[c]; });
       DM_UNROLL
       for (int c = 0; c < kBlock; ++c) {
         keep_larger(value_[c], winner_.values[c], message[c], edge.position);
@@ -165,7 +160,7 @@ class Reducer {
         const int32_t target = m_.csr.transposed ? key.node : team_.segment.row;
         winner.load(block_of(m_.mask.winner, target, m_, strip_), strip_);
       }
-      for_kept([&](int c) {
+      columns.for_kept(key.mask, [&](int c) {
         if (!selects || winner.values[c] == edge.position) value_[c] += edge.weight * x[c];
       });
     }
@@ -181,32 +176,30 @@ class Reducer {
   Real peak_ = -Real(INFINITY), total_ = 0;
 };
 
-// On sm_120 the selective sum needs two registers more than two blocks leave it.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+// On unaligned rows, and from sm_100 on, the selective sum needs more registers than two blocks
+// leave it.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
 constexpr bool kTightRegisters = true;
 #else
 constexpr bool kTightRegisters = false;
 #endif
-template <class T, Kind kKind>
+template <class T, Kind kKind, bool kAligned>
 constexpr int kGatherBlocks =
-    kTightRegisters && kKind == Kind::kSelectiveSum ? 1 : kFewestBlocks<T>;
+    kKind == Kind::kSelectiveSum && (kTightRegisters || !kAligned) ? 1 : kFewestBlocks<T>;
 
 template <class T, Kind kKind, bool kAligned>
-__global__ void __launch_bounds__(kMostWarps* kWarp, (kGatherBlocks<T, kKind>))
+__global__ void __launch_bounds__(kMostWarps* kWarp, (kGatherBlocks<T, kKind, kAligned>))
     gather_reduce_kernel(const __grid_constant__ GatherArguments arguments) {
   const DmMessages& m = arguments.op.messages;
   Team<RealOf<T>> team(m, arguments.cuda, arguments.geometry);
   const int number = team.tile * arguments.geometry.lanes + team.lane;
   const Strip strip(m, number / arguments.strips_per_head, number % arguments.strips_per_head);
-  Reducer<T, kKind, kAligned> reducer(arguments, team, strip);
-  while (team.advance()) {
-    if (team.masks_columns()) {
-      reducer.template consume<true>();
-    } else {
-      reducer.template consume<false>();
-    }
+  const Columns columns(team.mask, strip);
+  while (team.take_segment()) {
+    Reducer<T, kKind, kAligned> reducer(arguments, team, strip);
+    while (team.advance()) reducer.consume(columns);
+    if (team.active) reducer.write();
   }
-  if (team.active) reducer.write();
 }
 
 // One thread for each column of each hub.
@@ -272,7 +265,7 @@ cudaError_t gather_reduce(const DmGatherReduce& op, const DmCuda& cuda) {
     kernel = gather_reduce_kernel<T, Kind::kSelectiveSum, kAligned>;
   }
   const cudaError_t error =
-      launch(kernel, arguments, geometry.warps(cuda), geometry.shared_bytes<RealOf<T>>(cuda), cuda);
+      launch(kernel, arguments, geometry.warps(), geometry.shared_bytes<RealOf<T>>(cuda), cuda);
   return error == cudaSuccess ? merge_hubs(op, cuda) : error;
 }
 

@@ -37,7 +37,8 @@ cudaError_t launch(void (*kernel)(Arguments), Arguments arguments, int64_t warps
 template <class Work>
 cudaError_t dispatch(const DmMessages& m, const DmCuda& cuda,
                      std::initializer_list<const void*> matrices, Work work) {
-  if (cuda.warps < 1 || cuda.warps > kMostWarps || cuda.lanes < 1 || cuda.lanes > kWarp) {
+  if (cuda.warps < 1 || cuda.warps > kMostWarps || cuda.lanes < 1 || cuda.lanes > kWarp ||
+      cuda.most_warps < 1) {
     return cudaErrorInvalidConfiguration;
   }
   const auto with_type = [&](auto zero) {

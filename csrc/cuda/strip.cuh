@@ -1,4 +1,4 @@
-// A strip is what one thread works on: the columns of one Philox block that lie in one head.
+// A strip is what one thread works on: the columns of one block that lie in one head.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -7,13 +7,14 @@
 
 #include <type_traits>
 
-#include "../dropmessage.h"
-#include "../philox.h"
+#include "../mask.h"
 
 #define DM_DEVICE __device__ __forceinline__
 #define DM_UNROLL _Pragma("unroll")
 
 namespace dm {
+
+constexpr int kBlock = 8;  // columns, which fill a 16-byte load in half precision
 
 template <class T>
 using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
@@ -47,6 +48,26 @@ struct Strip {
   int column;      // where the block starts in a row
   int begin, end;  // the head, counted from `column`
   int readable;    // the rest of the row, counted from `column`
+};
+
+// The mask's r for the columns of a strip's block.
+struct Columns {
+  DM_DEVICE Columns(const Mask& mask, const Strip& strip) {
+    const uint32_t block = uint32_t(strip.column) / kBlock;
+    DM_UNROLL
+    for (int c = 0; c < kBlock; ++c) r[c] = mask.column(block * kBlock + c);
+  }
+
+  // Calls use(c) for each column of the block that an edge keeps.
+  template <class Use>
+  DM_DEVICE void for_kept(const EdgeMask& edge, Use use) const {
+    DM_UNROLL
+    for (int c = 0; c < kBlock; ++c) {
+      if (edge.keeps(r[c])) use(c);
+    }
+  }
+
+  uint32_t r[kBlock];
 };
 
 // A block of a row, as it is in memory. kAligned promises that every row starts on 16 bytes.

@@ -2,9 +2,12 @@
 //
 // A team's lanes each prepare a different edge, and pass them to the others through shared memory.
 // Every option of the mask and the weights ends there, so it costs the hot loop nothing.
+// In a large graph a team takes several segments in turn, so its lanes' r serve many rows.
 #pragma once
 
-#include "mask.cuh"
+#include <algorithm>
+
+#include "strip.cuh"
 
 namespace dm {
 
@@ -21,11 +24,7 @@ extern __shared__ uint4 shared_memory[];
 
 struct alignas(16) EdgeKey {
   int32_t node;
-  uint32_t id_low, id_high;
-  int32_t threshold;  // kDraws if the whole message is dropped, and in padding
-
-  DM_DEVICE bool alive() const { return threshold < kDraws; }
-  DM_DEVICE uint32_t limit() const { return uint32_t(threshold) << 16; }
+  EdgeMask mask;  // none() in padding
 };
 
 template <class Real>
@@ -36,38 +35,39 @@ struct alignas(2 * sizeof(Real)) EdgeWeight {
 
 // How segments and columns map to threads.
 struct Geometry {
-  Geometry(int team_lanes, int column_tiles)
+  Geometry(int team_lanes, int column_tiles, const DmCuda& cuda)
       : lanes(team_lanes),
         teams(kWarp / lanes),
         tiles(column_tiles),
-        depth((lanes + kInFlight - 1) / kInFlight * kInFlight) {}
+        depth((lanes + kInFlight - 1) / kInFlight * kInFlight),
+        groups(std::min((cuda.segment_count + teams - 1) / teams,
+                        (cuda.most_warps + tiles - 1) / tiles)) {}
 
   // One lane for each strip of a row.
   static Geometry of_strips(int strips, const DmCuda& cuda) {
     const int tiles = int((strips + cuda.lanes - 1) / cuda.lanes);
-    return {(strips + tiles - 1) / tiles, tiles};
+    return {(strips + tiles - 1) / tiles, tiles, cuda};
   }
 
   // `head_lanes` lanes for each head, all in one team.
   static Geometry of_heads(int heads, int head_lanes, const DmCuda& cuda) {
     const int most_heads = int(cuda.lanes) / head_lanes;
     const int tiles = (heads + most_heads - 1) / most_heads;
-    return {(heads + tiles - 1) / tiles * head_lanes, tiles};
+    return {(heads + tiles - 1) / tiles * head_lanes, tiles, cuda};
   }
 
-  int64_t warps(const DmCuda& cuda) const {
-    return (cuda.segment_count + teams - 1) / teams * tiles;
-  }
+  int64_t warps() const { return groups * tiles; }
 
   template <class Real>
   size_t shared_bytes(const DmCuda& cuda) const {
     return size_t(cuda.warps) * teams * depth * (sizeof(EdgeKey) + sizeof(EdgeWeight<Real>));
   }
 
-  int lanes;  // in a team
-  int teams;  // in a warp
-  int tiles;  // warps that cover a row's columns
-  int depth;  // edges that a team prepares at a time
+  int lanes;       // in a team
+  int teams;       // in a warp
+  int tiles;       // warps that cover a row's columns
+  int depth;       // edges that a team prepares at a time
+  int64_t groups;  // of `tiles` warps, in the grid
 };
 
 // The power of two of a team's lanes that share the strips of one head.
@@ -81,23 +81,30 @@ template <class Real>
 class Team {
  public:
   DM_DEVICE Team(const DmMessages& m, const DmCuda& cuda, const Geometry& geometry)
-      : m_(m), geometry_(geometry), philox_(m.mask) {
+      : mask(m.mask), m_(m), cuda_(cuda), geometry_(geometry) {
     const int warps = blockDim.x / kWarp, warp = threadIdx.x / kWarp;
     const int team = threadIdx.x % kWarp / geometry.lanes;
-    const uint32_t warp_in_grid = blockIdx.x * warps + warp;
-    const int64_t number = int64_t{warp_in_grid / geometry.tiles} * geometry.teams + team;
+    const uint32_t warp_in_grid = blockIdx.x * warps + warp, group = warp_in_grid / geometry.tiles;
     lane = threadIdx.x % kWarp % geometry.lanes;
     tile = warp_in_grid % geometry.tiles;
-    // Threads without a segment stay, with no edges, because the warp's collectives need them.
-    active = team < geometry.teams && number < cuda.segment_count;
-    segment = active ? cuda.segments[number] : DmSegment{0, 0, 0, -1};
+    const bool employed = team < geometry.teams && group < geometry.groups;
+    next_ = employed ? int64_t{group} * geometry.teams + team : cuda.segment_count;
 
     // Edge k of neighbouring teams is adjacent, so that they read it without a bank conflict.
     const int per_warp = geometry.teams * geometry.depth;
-    const int first = warp * per_warp + (active ? team : 0);
+    const int first = warp * per_warp + (employed ? team : 0);
     keys_ = reinterpret_cast<EdgeKey*>(shared_memory) + first;
     weights_ = reinterpret_cast<EdgeWeight<Real>*>(shared_memory + warps * per_warp) + first;
+  }
+
+  // Takes the next segment. The whole warp must call this. Returns false once it has none left.
+  DM_DEVICE bool take_segment() {
+    // Threads without a segment stay, with no edges, because the warp's collectives need them.
+    active = next_ < cuda_.segment_count;
+    segment = active ? cuda_.segments[next_] : DmSegment{0, 0, 0, -1};
+    next_ += geometry_.groups * geometry_.teams;
     unprepared_ = segment.end - segment.begin;
+    return __any_sync(kAllLanes, active);
   }
 
   // Prepares the next edges, padded to a multiple of kInFlight. The whole warp must call this.
@@ -108,7 +115,7 @@ class Team {
     const int count = unprepared_ < geometry_.depth ? unprepared_ : geometry_.depth;
     edges = (count + kInFlight - 1) / kInFlight * kInFlight;
     for (int k = lane; k < edges; k += geometry_.lanes) {
-      EdgeKey key = {0, 0, 0, kDraws};
+      EdgeKey key = {0, EdgeMask::none()};
       EdgeWeight<Real> weight = {0, -1};
       if (k < count) prepare(segment.end - unprepared_ + k, key, weight);
       keys_[k * geometry_.teams] = key;
@@ -122,20 +129,7 @@ class Team {
   DM_DEVICE EdgeKey key(int k) const { return keys_[k * geometry_.teams]; }
   DM_DEVICE EdgeWeight<Real> weight(int k) const { return weights_[k * geometry_.teams]; }
 
-  // Whether columns are dropped one by one. If not, alive() says all.
-  DM_DEVICE bool masks_columns() const { return m_.mask.drops && m_.mask.per_column; }
-
-  // Calls use(c) for each column of the strip's block that the edge keeps.
-  template <bool kMasksColumns, class Use>
-  DM_DEVICE void for_kept(const EdgeKey& key, const Strip& strip, Use use) const {
-    Draws draws = {};
-    if constexpr (kMasksColumns) draws = philox_(key.id_low, key.id_high, strip.column / kBlock);
-    DM_UNROLL
-    for (int c = 0; c < kBlock; ++c) {
-      if (key.alive() & (!kMasksColumns || draws.reaches(c, key.limit()))) use(c);
-    }
-  }
-
+  const Mask mask;
   DmSegment segment;
   bool active;
   int lane, tile;
@@ -143,34 +137,29 @@ class Team {
 
  private:
   DM_DEVICE void prepare(int32_t slot, EdgeKey& key, EdgeWeight<Real>& to) const {
-    const DmMask& mask = m_.mask;
     key.node = __ldg(m_.csr.index + slot);
-    key.threshold = 0;
+    key.mask = EdgeMask::all();
     to = {1, __ldg(m_.csr.position + slot)};
     if (m_.csr.weight) to.weight = __ldg(static_cast<const Real*>(m_.csr.weight) + slot);
     if (m_.edge_weight && m_.weight_heads == 1) {
       to.weight *= __ldg(static_cast<const Real*>(m_.edge_weight) + to.position);
     }
-    if (!mask.drops) return;
+    if (!m_.mask.drops) return;
 
-    const int32_t id_low = __ldg(m_.csr.id_low + slot);
-    key.id_low = id_low;
-    key.id_high = m_.csr.id_high ? __ldg(m_.csr.id_high + slot) : id_low >> 31;
     const int32_t source = m_.csr.transposed ? segment.row : key.node;
-    key.threshold = mask.thresholds ? __ldg(mask.thresholds + source * mask.threshold_stride)
-                                    : int32_t(mask.threshold);
-    if (!key.alive()) return;
-    to.weight *= Real(kDraws) / Real(kDraws - key.threshold);
-    if (!mask.per_column && !philox_(key.id_low, key.id_high, 0).reaches(0, key.limit())) {
-      key.threshold = kDraws;
-    }
+    const int32_t threshold = m_.mask.thresholds
+                                  ? __ldg(m_.mask.thresholds + source * m_.mask.threshold_stride)
+                                  : int32_t(m_.mask.threshold);
+    key.mask = mask.edge(id_of(m_.csr, slot), threshold);
+    to.weight *= scale_of<Real>(threshold);
   }
 
   const DmMessages& m_;
+  const DmCuda& cuda_;
   const Geometry& geometry_;
-  const Philox philox_;
   EdgeKey* keys_;
   EdgeWeight<Real>* weights_;
+  int64_t next_;  // segment
   int unprepared_;
 };
 

@@ -1,4 +1,4 @@
-"""What the CUDA and Triton back ends share: scratch space for the pieces of hubs."""
+"""What the CUDA and Triton back ends share: a grid's size, and scratch space for hubs."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 from .interface import Messages
+
+MOST_WARPS = 1 << 14
+"""In a grid: about eight times what an H100 holds at once. Beyond that a thread takes several
+segments in turn, which share its set-up and the mask's words for its columns."""
 
 
 class Pieces(NamedTuple):

@@ -14,7 +14,7 @@ from ..graph.csr import Direction
 from ..graph.work import HUB_EDGES
 from ..library import CpuLibrary, Library, UnavailableError, failure
 from ..torch_internals import current_stream
-from .gpu import allocate_pieces
+from .gpu import MOST_WARPS, allocate_pieces
 from .interface import Gated, Messages, Nonzeros, Softmax
 
 _NO_SOFTMAX = (0, 0, 0, 0, 0.0)
@@ -169,6 +169,7 @@ class Cuda(_Native):
     warps: int = 4  # per block
     lanes: int = 32  # the most that share one row
     hub_edges: int = HUB_EDGES
+    most_warps: int = MOST_WARPS
 
     _stream = staticmethod(current_stream)
 
@@ -185,5 +186,6 @@ class Cuda(_Native):
             *(_NO_PIECES if pieces is None else self._addresses(*pieces)),
             self.warps,
             self.lanes,
+            self.most_warps,
         )
         super()._launch(name, m, own, reduce, launch)

@@ -52,7 +52,7 @@ def _weigh(m: Messages, chunk: Chunk, values: Tensor, factor: Tensor | None = No
         else:
             threshold = m.thresholds.expand(direction.sources)[source, None]
         seed = m.seed if m.seed_at is None else m.seed_at
-        keep = draws(ids, m.width if m.per_column else 1, seed, m.step) >= threshold
+        keep = draws(ids, m.width, seed, m.step, m.per_column) >= threshold
         weight = weight * DRAWS / (DRAWS - threshold).clamp(min=1)
     if m.winner is not None:
         keep = keep & (m.winner[target].view(edges, -1) == chunk.position[:, None])

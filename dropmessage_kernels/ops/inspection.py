@@ -33,7 +33,7 @@ def message_mask(
 
     Example:
         >>> message_mask(torch.tensor([[0], [1]]), 4, 0.5, seed=0)
-        tensor([[ True, False,  True,  True]])
+        tensor([[ True, False, False,  True]])
     """
     check_width(width)
     if seed is None:
@@ -52,10 +52,11 @@ def message_mask(
         ids = torch.arange(len(source), device=device) if edges.edge_id is None else edges.edge_id
     thresholds = torch.tensor(mask.threshold) if mask.thresholds is None else mask.thresholds
     thresholds = thresholds[source] if per_node else thresholds.to(device).expand(len(source))
-    columns, length = width if mode in PER_COLUMN_MODES else 1, max(_CHUNK_ELEMENTS // width, 1)
+    per_column, length = mode in PER_COLUMN_MODES, max(_CHUNK_ELEMENTS // width, 1)
     for start in range(0, len(source), length):
         chunk = slice(start, start + length)
-        keep[chunk] = draws(ids[chunk].long(), columns, mask.seed, step) >= thresholds[chunk, None]
+        drawn = draws(ids[chunk].long(), width, mask.seed, step, per_column)
+        keep[chunk] = drawn >= thresholds[chunk, None]
     return keep
 
 

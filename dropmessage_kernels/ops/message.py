@@ -77,7 +77,7 @@ def drop_message(
         >>> import torch
         >>> edge_index = torch.tensor([[0, 1], [1, 0]])
         >>> drop_message(torch.ones(2, 4), edge_index, p=0.5, seed=0)[1]
-        tensor([2., 0., 2., 2.])
+        tensor([2., 0., 0., 2.])
     """
     if reduce not in REDUCTIONS or backend != "auto":
         check_reduce(reduce)

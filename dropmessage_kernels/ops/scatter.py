@@ -110,7 +110,7 @@ def drop_rows(
     Example:
         >>> import torch
         >>> drop_rows(torch.ones(1, 4), p=0.5, seed=0)
-        tensor([[2., 0., 2., 2.]])
+        tensor([[2., 0., 0., 2.]])
     """
     check_backend(backend)
     rows = _as_rows(messages, source, edge_id)

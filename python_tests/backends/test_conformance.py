@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,32 +24,41 @@ def numbered(shapes, first):
     return [pytest.param(first + i, shape, id=str(shape)) for i, shape in enumerate(shapes)]
 
 
-@pytest.mark.parametrize("vector", VECTORS["philox"])
-def test_philox(vector):
-    counter, key, words = ([int(w, 16) for w in vector[k]] for k in ("counter", "key", "words"))
-    assert [int(w) for w in oracle.philox([[c] for c in counter], key) for w in w] == words
-    result = mask.philox(list(torch.tensor(counter)), list(torch.tensor(key)))
-    assert [int(w) for w in result] == words
+def test_splitmix():
+    seed, outputs = VECTORS["splitmix64"].values()
+    assert oracle.splitmix(np.uint64(seed), np.arange(3, dtype=np.uint64)).tolist() == outputs
+    result = mask.splitmix(torch.tensor(seed), torch.arange(3))
+    assert [word % 2**64 for word in result.tolist()] == outputs
 
 
 @pytest.mark.parametrize("vector", VECTORS["masks"])
 def test_known_masks(build, vector):
-    ids, seed, step, p = torch.tensor([vector["id"]]), vector["seed"], vector["step"], vector["p"]
-    keep = [digit == "1" for digit in vector["keep"]]
-    assert oracle.draws(ids, range(19), seed, step).tolist() == [vector["draws"]]
-    graph = dm.Graph(torch.zeros(2, 1, dtype=int), edge_id=ids).to(build.device)
-    assert dm.message_mask(graph, 19, p, seed=seed, step=step).tolist() == [keep]
-    x = torch.ones(1, 19, dtype=float, device=build.device)
-    out = dm.drop_message(x, graph, p=p, seed=seed, step=step, backend=build.backend)
-    assert out.tolist() == [[kept * 65536 / (65536 - vector["T"]) for kept in keep]]
+    """Two sources send under the same id, at the threshold of a draw and at the next one."""
+    ids, seed, step = torch.tensor([vector["id"]] * 2), vector["seed"], vector["step"]
+    graph = dm.Graph(torch.arange(2).expand(2, -1), edge_id=ids).to(build.device)
+    x = torch.ones(2, 19, dtype=float, device=build.device)
+    for mode, draws in (
+        ("message", vector["draws"]),
+        ("edge", [vector["draw_of_a_whole_row"]] * 19),
+    ):
+        assert oracle.draws(ids, range(19), seed, step, mode == "message").tolist() == [draws] * 2
+        thresholds = torch.tensor([draws[5], draws[5] + 1], dtype=float, device=build.device)
+        keep = torch.tensor(draws, device=build.device) >= thresholds[:, None]
+        options = {"p": thresholds / 65536, "seed": seed, "step": step, "mode": mode}
+        assert torch.equal(dm.message_mask(graph, 19, **options), keep)
+        out = dm.drop_message(x, graph, backend=build.backend, **options)
+        scale = torch.full_like(thresholds, 65536) / (65536 - thresholds)
+        assert torch.equal(out, keep * scale[:, None])
 
 
-def test_a_draw_equal_to_the_threshold_is_kept(build):
-    """Columns 0 and 1 of the first known mask draw 59605 and 26151."""
-    x, edge = torch.ones(1, 2, device=build.device), torch.zeros(2, 1, dtype=int).to(build.device)
-    for threshold, keep in {26151: [1, 1], 26152: [1, 0], 59605: [1, 0], 59606: [0, 0]}.items():
-        out = dm.drop_message(x, edge, p=threshold / 65536, seed=0, backend=build.backend)
-        assert out.sign().tolist() == [keep]
+def test_the_lowest_and_highest_words_at_the_rates_0_and_1(build):
+    """Under the seed 0, the first id has b = 0, and the second b = 2^32 - 1."""
+    ids = torch.tensor([7018387773313254028, 191278713577885857])
+    assert oracle.words(ids, [], 0, 0)[1].flatten().tolist() == [0, 2**32 - 1]
+    graph = dm.Graph(torch.arange(2).expand(2, -1), edge_id=ids).to(build.device)
+    x, p = torch.ones(2, 3, device=build.device), torch.tensor([0.0, 1.0], device=build.device)
+    out = dm.drop_message(x, graph, p=p, seed=0, mode="edge", backend=build.backend)
+    assert out.tolist() == [[1] * 3, [0] * 3]
 
 
 def check_drop_message(build, number, shape, reduce):

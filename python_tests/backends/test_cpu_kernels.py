@@ -61,17 +61,6 @@ def test_nan_reaches_no_other_row_or_column(backend, width, p):
     torch.testing.assert_close(out, expected, equal_nan=True, rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize("width", [7, 40])
-def test_one_long_id_among_short_ones(backend, width):
-    """Philox takes a shortcut while a whole vector of ids fits in 32 bits."""
-    ids = torch.arange(33 * 33)
-    ids[::33] += 2**32  # at each place of a vector in turn
-    loops = torch.arange(len(ids)).expand(2, -1)
-    x, graph = torch.ones(len(ids), width), dm.Graph(loops, edge_id=ids)
-    out = dm.drop_message(x, graph, p=0.5, seed=2, step=3, backend=backend)
-    assert torch.equal(out.double(), oracle.factors(loops[0], width, 0.5, 2, 3, edge_id=ids))
-
-
 @pytest.mark.parametrize("shape", [(1, 7), (5, 3), (4, 16)], ids=str)
 @pytest.mark.parametrize("flipped", [False, True])
 def test_attention_over_rows_of_any_length(backend, shape, flipped):

@@ -51,7 +51,12 @@ def gated_kernels(edge_index, backend):
 @pytest.mark.parametrize("kernels", [every_kernel, gated_kernels])
 @pytest.mark.parametrize("cuda", CUDA)
 @pytest.mark.parametrize(
-    "changed", [{"warps": 1, "lanes": 4}, {"warps": 8, "lanes": 1, "hub_edges": 7}], ids=str
+    "changed",
+    [
+        {"warps": 1, "lanes": 4, "most_warps": 5},
+        {"warps": 8, "lanes": 1, "hub_edges": 7, "most_warps": 1},
+    ],
+    ids=str,
 )
 def test_other_launch_parameters(monkeypatch, cuda, changed, kernels):
     actual = kernels(with_hubs(900).to(cuda.device), launched_with(monkeypatch, cuda, **changed))
@@ -62,8 +67,8 @@ def test_other_launch_parameters(monkeypatch, cuda, changed, kernels):
 
 @pytest.mark.slow
 def test_triton_with_several_edges_in_flight(monkeypatch):
-    """The interpreter's default is one."""
-    name = launched_with(monkeypatch, Target("triton", "cpu"), in_flight=4)
+    """The interpreter's default is one. The grid is small, so that its lanes take turns."""
+    name = launched_with(monkeypatch, Target("triton", "cpu"), in_flight=4, most_warps=8)
     torch.testing.assert_close(
         every_kernel(with_hubs(60), name), every_kernel(with_hubs(60)), rtol=1e-4, atol=1e-4
     )

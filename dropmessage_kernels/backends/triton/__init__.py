@@ -11,12 +11,12 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from ...graph.work import HUB_EDGES, WorkList
-from ...mask import BLOCK
-from ..gpu import Pieces, allocate_pieces
+from ..gpu import MOST_WARPS, Pieces, allocate_pieces
 from ..interface import Gated, Messages, Softmax
 from .edge_dot import edge_dot_kernel
 from .gated import gated_dot_kernel, gated_sum_kernel
 from .gather_reduce import gather_reduce_kernel, merge_hubs_kernel
+from .strips import BLOCK, OPTIONS
 
 INTERPRETED = not isinstance(gather_reduce_kernel, triton.JITFunction)
 _WARP = 32  # NVIDIA's, which launch sizes are counted in. AMD's may have 64 threads.
@@ -26,8 +26,9 @@ _NO_SOFTMAX = (None, None, None, None, 0.0)
 
 def _strips_per_head(m: Messages) -> int:
     """The most blocks that one head touches. Offsets within a block repeat after BLOCK heads."""
-    offset = max(head * m.head_width % BLOCK for head in range(min(m.heads, BLOCK)))
-    return triton.cdiv(offset + m.head_width, BLOCK)
+    block = BLOCK.value
+    offset = max(head * m.head_width % block for head in range(min(m.heads, block)))
+    return triton.cdiv(offset + m.head_width, block)
 
 
 def _vector(m: Messages, *others: Tensor | None) -> int:
@@ -73,6 +74,7 @@ class Triton:
     in_flight: int = 1 if INTERPRETED else 4  # edges in one turn of the loop
     registers: int = 120  # without an allowance, ptxas delays the gathers to save registers
     hub_edges: int = 8 if INTERPRETED else HUB_EDGES
+    most_warps: int = MOST_WARPS
 
     def gather_reduce(
         self,
@@ -89,11 +91,13 @@ class Triton:
         pieces = allocate_pieces(m, reduce, work.pieces)
         output = (out, winner, residual, float(gain), float(residual_gain))
         inputs = (m.x, m.winner, *(softmax or _NO_SOFTMAX), m.weight)
+        lanes = m.heads * _strips_per_head(m)
+        stride = self._stride(work, lanes)
         self._launch(
             gather_reduce_kernel,
             m.device,
-            work.segments.shape[0] * m.heads * _strips_per_head(m),
-            (*_shared_arguments(m, work, vector), *inputs, *output, *pieces),
+            stride * lanes,
+            (*_shared_arguments(m, work, vector), *inputs, *output, *pieces, stride),
             REDUCE=reduce,
             TRANSPOSED=_sees_direction(m),
             WEIGHT_BY_HEAD=m.weight_heads > 1,
@@ -103,6 +107,10 @@ class Triton:
             IN_FLIGHT=self.in_flight,
         )
         self._merge_hubs(m, work, reduce, (*(softmax or _NO_SOFTMAX)[2:4], *output), pieces)
+
+    def _stride(self, work: WorkList, lanes: int) -> int:
+        """How many segments, of `lanes` each, the grid takes at once."""
+        return min(work.segments.shape[0], triton.cdiv(self.most_warps * _WARP, lanes))
 
     def _merge_hubs(
         self, m: Messages, work: WorkList, reduce: str, output: tuple[Any, ...], pieces: Pieces
@@ -124,11 +132,13 @@ class Triton:
     ) -> None:
         work, vector = m.csr.work_list(self.hub_edges), _vector(m, y)
         own = (m.x, m.winner, *(softmax or _NO_SOFTMAX), y, out, delta, alpha)
+        lanes = m.heads * _head_lanes(m)
+        stride = self._stride(work, lanes)
         self._launch(
             edge_dot_kernel,
             m.device,
-            work.segments.shape[0] * m.heads * _head_lanes(m),
-            (*_shared_arguments(m, work, vector), *own),
+            stride * lanes,
+            (*_shared_arguments(m, work, vector), *own, stride),
             PER_COLUMN=m.per_column,
             REAL=_real(m),
             VECTOR=vector,
@@ -164,7 +174,7 @@ class Triton:
     def _options(self, real: tl.dtype) -> dict[str, Any]:
         warp = self.target.warp_size
         warps = max(self.warps * _WARP // warp, 1)
-        options = {"LANES": warps * warp, "num_warps": warps, "enable_fp_fusion": True}
+        options = {"LANES": warps * warp, "num_warps": warps, **OPTIONS}
         if self.target.backend == "cuda":  # other targets refuse the option
             options["maxnreg"] = self.registers * (2 if real == tl.float64 else 1)
         return options

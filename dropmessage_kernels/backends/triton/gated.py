@@ -7,7 +7,8 @@ lanes for each head, as in edge_dot.py.
 import triton
 import triton.language as tl
 
-from .strips import BLOCK, DATA, draw_mask, find_strip, load_block, offset, read_seed, store_rounded
+from .draw import column_words, draw_mask, mask_key
+from .strips import BLOCK, DATA, find_strip, load_block, offset, store_rounded
 
 _UNALIGNED = ["thresholds", "index", "position", "id_low"]
 
@@ -68,7 +69,7 @@ def gated_sum_kernel(
     block, owns = find_strip(head, lane % head_strips, head_width, working)
     column = block * BLOCK
     if id_low is not None:
-        key = read_seed(seed, seed_at)
+        key = mask_key(seed, seed_at, step)
 
     total = tl.zeros((LANES, BLOCK), REAL)
     done, longest = 0, tl.max(edges)
@@ -82,8 +83,8 @@ def gated_sum_kernel(
         gate = add_up(gate_node, gate_row, gate_edge, node, row, place, column, width, REAL, VECTOR)
         if id_low is not None:
             keep, weight = draw_mask(
-                key, id_low, id_high, thresholds, threshold_stride, threshold, step, slot,
-                row if TRANSPOSED else node, block, valid, PER_COLUMN, REAL,
+                key, column_words(key, block), id_low, id_high, thresholds, threshold_stride,
+                threshold, slot, row if TRANSPOSED else node, valid, PER_COLUMN, REAL,
             )  # fmt: skip
         else:
             keep, weight = valid[:, None], tl.full((LANES,), 1, REAL)
@@ -130,7 +131,8 @@ def gated_dot_kernel(
     begin, row = tl.load(segment), tl.load(segment + 2)
     edges = tl.where(working, tl.load(segment + 1) - begin, 0)
     if id_low is not None:
-        key = read_seed(seed, seed_at)
+        key = mask_key(seed, seed_at, step)
+        first_r = column_words(key, find_strip(head, lane % HEAD_LANES, head_width, working)[0])
 
     done, longest = 0, tl.max(edges)
     while done < longest:
@@ -152,9 +154,12 @@ def gated_dot_kernel(
                 other_node, other_row, other_edge, node, row, place, column, width, REAL, VECTOR
             )
             if id_low is not None:
+                r = first_r
+                if HEAD_LANES == 32 and first_strip > 0:
+                    r = column_words(key, block)
                 drawn, weight = draw_mask(
-                    key, id_low, id_high, thresholds, threshold_stride, threshold, step, slot,
-                    node, block, valid, PER_COLUMN, REAL,
+                    key, r, id_low, id_high, thresholds, threshold_stride, threshold, slot,
+                    node, valid, PER_COLUMN, REAL,
                 )  # fmt: skip
                 keep &= drawn
             products += tl.where(keep, pass_gate(value, gate, above, below) * other, 0)

@@ -1,4 +1,5 @@
-"""The masked gather-reduce. A lane sums one strip of one segment, in slot order.
+"""The masked gather-reduce. A lane sums one strip of one segment, in slot order,
+and then the same strip of the segment `stride` further on.
 
 The pieces of a hub go to scratch memory, and a second kernel merges them, also in order.
 """
@@ -6,19 +7,19 @@ The pieces of a hub go to scratch memory, and a second kernel merges them, also 
 import triton
 import triton.language as tl
 
+from .draw import column_words, draw_mask, mask_key
 from .strips import (
     BLOCK,
     DATA,
     NEGATIVE_INFINITY,
     activate,
     divide,
-    draw_mask,
     exp_below,
     find_strip,
     inverse,
     load_block,
     offset,
-    read_seed,
+    row_of,
     store_rounded,
 )
 
@@ -96,6 +97,7 @@ def gather_reduce_kernel(
     piece_winner: tl.tensor,
     piece_peak: tl.tensor,
     piece_total: tl.tensor,
+    stride: tl.int32,
     REDUCE: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     WEIGHT_BY_HEAD: tl.constexpr,
@@ -109,87 +111,93 @@ def gather_reduce_kernel(
     width, strips = heads * head_width, heads * head_strips
     first_lane = tl.program_id(0).to(tl.int64) * LANES
     lane = (first_lane % strips).to(tl.int32) + tl.arange(0, LANES)
-    number = first_lane // strips + lane // strips
-    working = number < count
-    segment = segments + 4 * tl.where(working, number, 0)
-    begin, row, piece = tl.load(segment), tl.load(segment + 2), tl.load(segment + 3)
-    edges = tl.where(working, tl.load(segment + 1) - begin, 0)
+    number = (first_lane // strips).to(tl.int32) + lane // strips
+    employed = number < stride
     head = lane % strips // head_strips
-    block, owns = find_strip(head, lane % head_strips, head_width, working)
+    block, owns = find_strip(head, lane % head_strips, head_width, employed)
     column, room = block * BLOCK, width - block * BLOCK
-
-    value = tl.zeros((LANES, BLOCK), REAL)
-    winner = tl.full((LANES, BLOCK), -1, tl.int32)
-    peak, total = tl.full((LANES,), NEGATIVE_INFINITY, REAL), tl.zeros((LANES,), REAL)
-    if REDUCE == "softmax":
-        of_target = tl.load(score_dst + offset(row, heads) + head)
     if id_low is not None:
-        key = read_seed(seed, seed_at)
+        key = mask_key(seed, seed_at, step)
+        r = column_words(key, block)
 
-    # A lane that has run out of edges reads slot 0 and keeps nothing, so no load needs a mask.
-    done, longest = 0, tl.max(edges)
-    while done < longest:
-        # All the gathers come first, so that they are in flight while the masks are drawn.
-        slots, nodes, rows = (), (), ()  # type: tuple, tuple, tuple
-        for i in tl.static_range(IN_FLIGHT):
-            slots += (tl.where(done + i < edges, begin + done + i, 0),)
-            nodes += (tl.load(index + slots[i]),)
-        for i in tl.static_range(IN_FLIGHT):
-            rows += (load_block(x + column + offset(nodes[i], width), room, VECTOR),)
-        for i in tl.static_range(IN_FLIGHT):
-            valid, slot, node, message = done + i < edges, slots[i], nodes[i], rows[i].to(REAL)
-            place = tl.load(position + slot)
-            if id_low is not None:
-                keep, weight = draw_mask(
-                    key, id_low, id_high, thresholds, threshold_stride, threshold, step, slot,
-                    row if TRANSPOSED else node, block, valid, PER_COLUMN, REAL,
-                )  # fmt: skip
-            else:
-                keep, weight = valid[:, None], tl.full((LANES,), 1, REAL)
-            if only_winner is not None:
-                target = node if TRANSPOSED else row
-                won = load_block(only_winner + column + offset(target, width), room, VECTOR)
-                keep = keep & (won == place[:, None])
-            if slot_weight is not None:
-                weight *= tl.load(slot_weight + slot)
-            if WEIGHT_BY_HEAD:
-                weight *= tl.load(edge_weight + offset(place, heads) + head)
-            elif edge_weight is not None:
-                weight *= tl.load(edge_weight + place)
+    left = tl.full([], count, tl.int32)
+    while left > 0:
+        working = employed & (number < left)
+        segment = segments + 4 * tl.where(working, number + (count - left), 0).to(tl.int64)
+        begin, row, piece = tl.load(segment), tl.load(segment + 2), tl.load(segment + 3)
+        edges = tl.where(working, tl.load(segment + 1) - begin, 0)
+        value = tl.zeros((LANES, BLOCK), REAL)
+        winner = tl.full((LANES, BLOCK), -1, tl.int32)
+        peak, total = tl.full((LANES,), NEGATIVE_INFINITY, REAL), tl.zeros((LANES,), REAL)
+        if REDUCE == "softmax":
+            of_target = tl.load(score_dst + offset(row, heads) + head)
 
-            if REDUCE == "softmax":
-                score = tl.load(score_src + offset(node, heads) + head) + of_target
-                score = tl.where(valid, activate(score, negative_slope), NEGATIVE_INFINITY)
-                new_peak = tl.maximum(peak, score)
-                carry, share = exp_below(peak, new_peak), exp_below(score, new_peak)
-                peak, total = new_peak, total * carry + share
-                value *= carry[:, None]
-                weight *= share
-            if row_winner is not None:
-                message *= (-weight if REDUCE == "min" else weight)[:, None]
-                value, winner = keep_larger(
-                    value, winner, tl.where(keep, message, 0), place[:, None], valid[:, None]
-                )
-            else:
-                value = tl.where(keep, value + weight[:, None] * message, value)
-        done += IN_FLIGHT
+        # A lane that has run out of edges reads its last one again and keeps nothing.
+        last = tl.maximum(begin + edges - 1, 0)
+        done, longest = 0, tl.max(edges)
+        while done < longest:
+            # All the gathers come first, so that they are in flight while the masks are drawn.
+            slots, nodes, rows = (), (), ()  # type: tuple, tuple, tuple
+            for i in tl.static_range(IN_FLIGHT):
+                slots += (tl.minimum((begin + done).to(tl.uint32) + i, last.to(tl.uint32)),)
+                nodes += (tl.load(index + slots[i]),)
+            for i in tl.static_range(IN_FLIGHT):
+                rows += (load_block(row_of(x + column, nodes[i], width), room, VECTOR),)
+            for i in tl.static_range(IN_FLIGHT):
+                valid, slot, node, message = done + i < edges, slots[i], nodes[i], rows[i].to(REAL)
+                place = tl.load(position + slot)
+                if id_low is not None:
+                    keep, weight = draw_mask(
+                        key, r, id_low, id_high, thresholds, threshold_stride, threshold, slot,
+                        row if TRANSPOSED else node, valid, PER_COLUMN, REAL,
+                    )  # fmt: skip
+                else:
+                    keep, weight = valid[:, None], tl.full((LANES,), 1, REAL)
+                if only_winner is not None:
+                    target = node if TRANSPOSED else row
+                    won = load_block(only_winner + column + offset(target, width), room, VECTOR)
+                    keep = keep & (won == place[:, None])
+                if slot_weight is not None:
+                    weight *= tl.load(slot_weight + slot)
+                if WEIGHT_BY_HEAD:
+                    weight *= tl.load(edge_weight + offset(place, heads) + head)
+                elif edge_weight is not None:
+                    weight *= tl.load(edge_weight + place)
 
-    whole = piece < 0
-    to = tl.where(whole, row, piece).to(tl.int64)
-    at = (to * width + column)[:, None] + tl.arange(0, BLOCK)
-    of_row, of_piece = owns & whole[:, None], owns & ~whole[:, None]
-    tl.store(piece_value + at, value, of_piece)
-    if row_winner is not None:
-        tl.store(row_winner + at, winner, of_row)
-        tl.store(piece_winner + at, winner, of_piece)
-    if REDUCE == "softmax":
-        leads, at_head = working & (lane % head_strips == 0), to * heads + head
-        tl.store(row_peak + at_head, peak, leads & whole)
-        tl.store(row_total + at_head, total, leads & whole)
-        tl.store(piece_peak + at_head, peak, leads & ~whole)
-        tl.store(piece_total + at_head, total, leads & ~whole)
-        value *= inverse(total)[:, None]
-    finish(out, residual, at, value, edges[:, None], gain, residual_gain, of_row, REDUCE)
+                if REDUCE == "softmax":
+                    score = tl.load(score_src + offset(node, heads) + head) + of_target
+                    score = tl.where(valid, activate(score, negative_slope), NEGATIVE_INFINITY)
+                    new_peak = tl.maximum(peak, score)
+                    carry, share = exp_below(peak, new_peak), exp_below(score, new_peak)
+                    peak, total = new_peak, total * carry + share
+                    value *= carry[:, None]
+                    weight *= share
+                if row_winner is not None:
+                    message *= (-weight if REDUCE == "min" else weight)[:, None]
+                    value, winner = keep_larger(
+                        value, winner, tl.where(keep, message, 0), place[:, None], valid[:, None]
+                    )
+                else:
+                    value = tl.where(keep, value + weight[:, None] * message, value)
+            done += IN_FLIGHT
+
+        whole = piece < 0
+        to = tl.where(whole, row, piece).to(tl.int64)
+        at = (to * width + column)[:, None] + tl.arange(0, BLOCK)
+        of_row, of_piece = owns & (working & whole)[:, None], owns & (working & ~whole)[:, None]
+        tl.store(piece_value + at, value, of_piece)
+        if row_winner is not None:
+            tl.store(row_winner + at, winner, of_row)
+            tl.store(piece_winner + at, winner, of_piece)
+        if REDUCE == "softmax":
+            leads, at_head = working & (lane % head_strips == 0), to * heads + head
+            tl.store(row_peak + at_head, peak, leads & whole)
+            tl.store(row_total + at_head, total, leads & whole)
+            tl.store(piece_peak + at_head, peak, leads & ~whole)
+            tl.store(piece_total + at_head, total, leads & ~whole)
+            value *= inverse(total)[:, None]
+        finish(out, residual, at, value, edges[:, None], gain, residual_gain, of_row, REDUCE)
+        left -= stride
 
 
 @triton.jit(do_not_specialize=["count", "heads", "head_width"])

@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from ...library import UnavailableError
+from .strips import OPTIONS
 
 
 @triton.jit
@@ -23,7 +24,7 @@ def probe_triton(device: torch.device) -> GPUTarget:
     """
     try:
         with torch.cuda.device(device):
-            probe_kernel[(1,)](0)
+            probe_kernel[(1,)](0, **OPTIONS)
             return triton.runtime.driver.active.get_current_target()
     except Exception as error:  # Triton's failures have no common class
         raise UnavailableError(

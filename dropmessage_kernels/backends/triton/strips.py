@@ -1,6 +1,6 @@
 """Triton functions that both kernels use.
 
-As in the CUDA kernels, a lane works on a strip: the columns of one Philox block that lie in one
+As in the CUDA kernels, a lane works on a strip: the columns of one block of 8 that lie in one
 head. Tensors are `[lanes]` or `[lanes, 8]`, built so that a lane stays within one thread and the
 loops need no layout conversion. A constexpr stands on the right of a tensor: on the left,
 Triton 3.8's interpreter makes the result a constexpr too.
@@ -9,26 +9,30 @@ Triton 3.8's interpreter makes the result a constexpr too.
 import triton
 import triton.language as tl
 
-from ... import mask
-
-BLOCK = tl.constexpr(mask.BLOCK)
-DRAWS = tl.constexpr(mask.DRAWS)
-ROUNDS = tl.constexpr(mask.PHILOX_ROUNDS)
-MULTIPLIER_0, MULTIPLIER_1 = map(tl.constexpr, mask.PHILOX_MULTIPLIERS)
-KEY_STEP_0, KEY_STEP_1 = map(tl.constexpr, mask.PHILOX_KEY_STEPS)
+BLOCK = tl.constexpr(8)
 NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
 
 DATA = [
-    "count", "heads", "head_vectors", "head_strips",
+    "count", "stride", "heads", "head_vectors", "head_strips",
     "seed", "seed_at", "threshold_stride", "threshold", "step",
 ]  # fmt: skip
 """The kernels' arguments on which nothing is specialised."""
+
+OPTIONS = {"enable_fp_fusion": True}
+"""For every launch. A multiply and an add become one instruction, whatever Triton's default is."""
 
 
 @triton.jit
 def offset(row: tl.tensor, length: tl.tensor) -> tl.tensor:
     """row * length in 64 bits. Unsigned, it is one multiply."""
     return (row.to(tl.uint32).to(tl.uint64) * length.to(tl.uint32).to(tl.uint64)).to(tl.int64)
+
+
+@triton.jit
+def row_of(first: tl.tensor, row: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """first + row * length. Counted in bytes, the multiply does the addition too."""
+    row_bytes = length * (first.dtype.element_ty.primitive_bitwidth // 8)
+    return (first.to(tl.pointer_type(tl.int8)) + offset(row, row_bytes)).to(first.dtype)
 
 
 @triton.jit
@@ -78,66 +82,6 @@ def find_strip(
     column = (block * BLOCK)[:, None] + tl.arange(0, BLOCK)
     owns = working[:, None] & (column >= begin[:, None]) & (column < end[:, None])
     return tl.where(working & (block * BLOCK < end), block, 0), owns
-
-
-@triton.jit
-def philox(
-    seed: tl.tensor, id_low: tl.tensor, id_high: tl.tensor, block: tl.tensor, step: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The same words as tl.philox, whose separate high and low products cost twice as much."""
-    k0, k1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
-    c0, c1, c2 = id_low.to(tl.uint32), id_high.to(tl.uint32), block.to(tl.uint32)
-    c3 = tl.full(c0.shape, step, tl.uint32)
-    for _ in tl.static_range(ROUNDS):
-        p0, p1 = c0.to(tl.uint64) * MULTIPLIER_0, c2.to(tl.uint64) * MULTIPLIER_1
-        c0, c2 = (p1 >> 32).to(tl.uint32) ^ c1 ^ k0, (p0 >> 32).to(tl.uint32) ^ c3 ^ k1
-        c1, c3 = p1.to(tl.uint32), p0.to(tl.uint32)
-        k0 = tl.add(k0, KEY_STEP_0, sanitize_overflow=False)
-        k1 = tl.add(k1, KEY_STEP_1, sanitize_overflow=False)
-    return c0, c1, c2, c3
-
-
-@triton.jit
-def read_seed(seed: tl.tensor, seed_at: tl.tensor) -> tl.tensor:
-    """The seed at an address, or `seed` if that is 0: one kernel for a warm-up and a capture."""
-    address = tl.full([], seed_at, tl.int64)
-    stored = tl.load(address.to(tl.pointer_type(tl.int64)), address != 0, 0)
-    return tl.where(address != 0, stored, tl.full([], seed, tl.int64))
-
-
-@triton.jit
-def draw_mask(
-    seed: tl.tensor,
-    id_low: tl.tensor,
-    id_high: tl.tensor,
-    thresholds: tl.tensor,
-    threshold_stride: tl.tensor,
-    threshold: tl.tensor,
-    step: tl.tensor,
-    slot: tl.tensor,
-    source: tl.tensor,
-    block: tl.tensor,
-    valid: tl.tensor,
-    PER_COLUMN: tl.constexpr,
-    REAL: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The kept columns `[lanes, 8]` of one edge for each lane, and the scale."""
-    low = tl.load(id_low + slot)
-    high = low >> 31 if id_high is None else tl.load(id_high + slot)
-    if thresholds is not None:
-        threshold = tl.load(thresholds + source * threshold_stride)
-    else:
-        threshold = tl.full(slot.shape, threshold, tl.int32)
-    w0, w1, w2, w3 = philox(seed, low, high, block if PER_COLUMN else block * 0, step)
-    # With the draw in a word's high half, the bits below it cannot change the comparison.
-    if PER_COLUMN:
-        draws = interleave(w0 << 16, w0, w1 << 16, w1, w2 << 16, w2, w3 << 16, w3)
-    else:
-        draws = tl.broadcast_to((w0 << 16)[:, None], (slot.shape[0], BLOCK))
-    alive = valid & (threshold < DRAWS)
-    keep = (draws >= (threshold.to(tl.uint32) << 16)[:, None]) & alive[:, None]
-    kept_draws = tl.maximum(-threshold + DRAWS, 1).to(REAL)
-    return keep, divide(tl.full(slot.shape, DRAWS, REAL), kept_draws)
 
 
 @triton.jit

@@ -4,14 +4,10 @@
 
 #define SIMDE_NO_NATIVE
 #define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512/blend.h>
 #include <simde/x86/avx512/cast.h>
-#include <simde/x86/avx512/cmpeq.h>
 #include <simde/x86/avx512/insert.h>
 #include <simde/x86/avx512/loadu.h>
-#include <simde/x86/avx512/mul.h>
 #include <simde/x86/avx512/permutexvar.h>
-#include <simde/x86/avx512/srli.h>
 #include <string.h>
 
 template <class ToLane, class FromLane, class To, class From>
@@ -32,14 +28,6 @@ __m512i extend_with_zeros(From from) {
   return to;
 }
 
-inline __m512i shuffle_in_fours(__m512i a, int order) {
-  uint32_t in[16], out[16];
-  memcpy(in, &a, sizeof in);
-  for (int i = 0; i < 16; ++i) out[i] = in[i / 4 * 4 + (order >> i % 4 * 2 & 3)];
-  memcpy(&a, out, sizeof a);
-  return a;
-}
-
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
@@ -48,8 +36,3 @@ inline __m512i shuffle_in_fours(__m512i a, int order) {
 #define _mm512_cvtps_ph(a, nearest) convert_lanes<_Float16, float, __m256i>(a)
 #define _mm512_zextsi128_si512 extend_with_zeros
 #define _mm512_zextsi256_si512 extend_with_zeros
-#define _MM_PERM_CDAB 0xB1
-#define _mm512_mask_shuffle_epi32(other, lanes, a, order) \
-  _mm512_mask_blend_epi32(lanes, other, shuffle_in_fours(a, order))
-#define _mm512_mask3_fmadd_ps(a, b, c, lanes) _mm512_mask_blend_ps(lanes, c, (a) * (b) + (c))
-#define _mm512_mask3_fmadd_pd(a, b, c, lanes) _mm512_mask_blend_pd(lanes, c, (a) * (b) + (c))
