@@ -54,14 +54,17 @@ def test_a_refused_revert_changes_nothing():
 
 @pytest.mark.parametrize("release", ["21fe9ac", "03d8084"])
 def test_models_pickled_by_a_release_give_their_results(release):
+    """The results in training are those of 3ac2ee8's Python on kernels with today's mask."""
     path = Path(__file__).parents[1] / "saved" / f"converted_models_{release}.pt"
     released = torch.load(path, weights_only=False)
     torch.save(released, again := io.BytesIO())
     resaved = torch.load(io.BytesIO(again.getvalue()), weights_only=False)
+    in_training = torch.load(path.with_name("converted_models_in_training.pt"))[release]
     assert len(released) >= 12
     for (name, saved), mode in itertools.product(
         [*released.items(), *resaved.items()], ("eval", "train")
     ):
         model = copy.deepcopy(saved["model"]).train(mode == "train")
         torch.manual_seed(1)
-        assert_close(model(*saved["inputs"]), saved[mode], msg=lambda text, n=name: f"{n}: {text}")
+        expected = in_training[name] if mode == "train" else saved["eval"]
+        assert_close(model(*saved["inputs"]), expected, msg=lambda text, n=name: f"{n}: {text}")
