@@ -21,8 +21,7 @@ from .run.experiments import Experiments, check_outputs
 
 COMPARED_RATES = (0.1, 0.3, 0.5)
 _SUMMARY_LINE = (
-    "test {metric} {test_mean:.4f} ± {test_std:.4f} over {count} run(s) on the {backend} back end; "
-    "saved in {folder}"
+    "test {metric} {score} over {count} run(s) on the {backend} back end; saved in {folder}"
 )
 _TWO_CLASSES_LINE = (
     "{positive!r} on the test set: average precision {average_precision_mean:.4f}; from a "
@@ -111,7 +110,10 @@ def _report(config: Config, summaries: list[dict[str, Any]]) -> None:
     if "baseline" in summary:
         say(_BASELINE_LINE.format(**summary, rows=runs[0]["baseline"]["training_rows"]))
     line = "saved in {folder}" if config.command == "compare" else _SUMMARY_LINE
-    say(line.format(**summary, count=len(runs), folder=config.out))
+    score, limit = comparison.score(summary, "test"), summary["settings"]["epochs"]
+    if config.command == "train" and any(run["best_epoch"] > 0.9 * limit for run in runs):
+        note(f"the best epoch was among the last of {limit:,}, so more --epochs may help")
+    say(line.format(**summary, score=score, count=len(runs), folder=config.out))
 
 
 def _run(experiments: Experiments) -> None:

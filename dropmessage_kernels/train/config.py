@@ -3,6 +3,7 @@
 A saved run may lack a field, so a default here never changes. defaults.json overrides them.
 """
 
+import re
 from argparse import ArgumentParser
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -21,6 +22,9 @@ PAPER_MODELS = ("gcn", "gat", "appnp", "dagnn", "gcnii")
 MODELS = (*PAPER_MODELS, "sage", "residual")
 METHODS = ("none", "dropout", "edge", "node", "message")
 FIXED_BY_TRAINING = ("directed", "exact_spelling", "reader")
+_FOR_THE_PAPER = {"dataset", "data_dir", "random_features", "rate_column", "raw_features"}
+_FOR_THE_PAPER |= {"heads", "hops", "alpha", "theta", "conv_weight_decay", "aggregate_first"}
+_FOR_THE_PAPER |= {"drop_linear_inputs", "bond_features"}
 Words = tuple[str, ...]
 
 
@@ -52,9 +56,10 @@ class Layout:
     directed: bool = option(False, bool, "do not add each edge in reverse")
     skip_unknown: bool = option(False, bool, "count and leave out the rows with unknown ids")
     exact_spelling: bool = option(False, bool, "keep 1 and 1.0, or Yes and yes, apart")
-    sep: str | None = option(None, str, "default: a tab in .tsv files, else a comma")
-    decimal: str = option(".", (".", ","), "default: a point", metavar="MARK")
-    date_format: str | None = option(None, str, "such as %%d/%%m/%%Y; default: the year first")
+    sep: str | None = option(None, str, "default: the comma, semicolon, tab or | that fits")
+    decimal: str | None = option(None, (".", ","), "default: the mark that fits", metavar="MARK")
+    thousands: str | None = option(None, (",", ".", " ", "'"), "likewise", metavar="MARK")
+    date_format: str | None = option(None, str, "such as %%d/%%m/%%Y; default: the one that fits")
     encoding: str = option("utf-8", str, "default: utf-8")
     quotes: str | None = option(None, ("enclose", "text"), "default: they enclose cells, not rows")
     comment: str | None = option(None, str, "skip the lines above a table that start with this")
@@ -66,7 +71,13 @@ class Layout:
         "default: edges; the columns are then 1, 2, ...",
         nargs="*",
     )
-    reader: int = 2  # 1, of earlier runs: takes every column, and fits it on all rows
+    reader: int = 3  # earlier runs keep their rules; 1 takes every column, and fits on all rows
+
+    @property
+    def missing_numbers(self) -> list[float]:
+        words = self.missing * (self.reader > 1 and not self.exact_spelling)
+        words = tuple(word.replace(self.decimal or ".", ".") for word in words)
+        return [float(word) for word in words if re.fullmatch(r"[-+]?\d*\.?\d+(e-?\d+)?", word)]
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,7 @@ class Roles:
 
 @dataclass(frozen=True)
 class Data:
-    """Other data (default: a generated graph)."""
+    """Without features."""
 
     dataset: str | None = option(None, str, f"{', '.join(DATASETS)}, or an .npz file")
     data_dir: Path = option(Path("data"), Path, "default: ./data", metavar="DIR")
@@ -180,6 +191,17 @@ class Config(Files, Layout, Roles, Data, Settings, Grid, Runs):
         return {name: getattr(self, name) for name in names(section)}
 
     @property
+    def node_roles(self) -> list[str]:
+        """The nodes' columns that have another use than as a feature or an id."""
+        return [c for c in (self.label, self.split_column, self.time_column, self.rate_column) if c]
+
+    @property
+    def edge_roles(self) -> list[str]:
+        return [
+            c for c in (self.source, self.target, self.weight_column, self.edge_time_column) if c
+        ]
+
+    @property
     def array_file(self) -> Path | None:
         return Path(self.dataset) if self.dataset and self.dataset.lower()[-4:] == ".npz" else None
 
@@ -219,9 +241,12 @@ def available_device(name: str | None) -> torch.device:
 
 def add_options(parser: ArgumentParser, command: str) -> None:
     if command != "predict":
+        parser.usage = "%(prog)s --edges FILE [--nodes FILE] --label COLUMN [option ...]"
         compares = command == "compare"
         for section in (Files, Layout, Roles, Data, Settings, *[Grid] * compares, Runs):
-            add_flags(parser, section, ("drop", "p") if compares else ())
+            add_flags(parser, section, [*_FOR_THE_PAPER, *("drop", "p") * compares])
+        title = "The paper's data sets and models (without any data: a generated graph)"
+        add_flags(parser, Config, set(names(Config)) - _FOR_THE_PAPER, title)
         return
     parser.description = "Tables are read as in training, unless an option is given."
     add = parser.add_argument

@@ -49,9 +49,13 @@ def fanout(text: str) -> int:
     return -1 if text in ("all", "-1") else count(text)
 
 
-def add_flags(parser: ArgumentParser, section: Any, leave_out: Collection[str] = ()) -> None:
+def add_flags(
+    parser: ArgumentParser, section: Any, leave_out: Collection[str] = (), title: str = ""
+) -> None:
     """Only the flags that are given reach the namespace."""
-    add = parser.add_argument_group(section.__doc__.splitlines()[0].rstrip(".")).add_argument
+    add = parser.add_argument_group(
+        title or section.__doc__.splitlines()[0].rstrip(".")
+    ).add_argument
     for own in (own for own in fields(section) if own.metadata and own.name not in leave_out):
         more = dict(own.metadata)
         if (kind := more.pop("kind")) is bool:

@@ -13,9 +13,12 @@ import torch
 from .. import edge_dot
 from . import results
 from .config import FIXED_BY_TRAINING, Config, Layout, available_device, names
-from .data.features import Feature, encode, log_degrees
+from .data.edges import Edges
+from .data.features import Feature, degrees, encode, log_degrees
 from .data.inputs import Features, node_vectors
-from .data.joined import FEATURE_ROLES, Joined, places
+from .data.joined import FEATURE_ROLES, Joined, join
+from .data.nodes import places, read_ends
+from .data.table import Table
 from .data.types import type_name
 from .model.adjacency import Adjacency
 from .model.ranges import infer
@@ -54,13 +57,16 @@ def _counted(what: str, counts: dict[str, int]) -> list[str]:
 
 
 def _column_values(joined: Joined, features: list[Feature]) -> list[np.ndarray]:
-    tables = joined.tables
-    present = {c for role in FEATURE_ROLES if role in tables for c in tables[role].columns}
+    tables = [table for role, table in joined.tables.items() if role in FEATURE_ROLES]
+    present = {column for table in tables for column in table.columns}
     if lost := [feature.column for feature in features if feature.column not in present]:
-        where = listed(str(tables[role].path) for role in FEATURE_ROLES if role in tables)
+        where = listed(str(table.path) for table in tables)
         remedy = f"are not in {where}" if where else "need --nodes or --feature-file"
         raise ValueError(f"the model was trained on the column(s) {listed(lost)}, which {remedy}")
-    values = [f.read(joined.holder(f.column, FEATURE_ROLES)) for f in features]
+    return [f.read(joined.holder(f.column, FEATURE_ROLES)) for f in features]
+
+
+def _note_changes(features: list[Feature], values: list[np.ndarray]) -> None:
     pairs = list(zip(features, values, strict=True))
     new = {f.column: int(f.is_new(cells).sum()) for f, cells in pairs}
     missing = {f.column: int(f.is_missing(cells).sum()) for f, cells in pairs if not f.had_missing}
@@ -69,29 +75,40 @@ def _column_values(joined: Joined, features: list[Feature]) -> list[np.ndarray]:
     if moved := [words for feature, cells in pairs if (words := feature.drift(cells))]:
         more = f" and {len(moved) - 5:,} more" if len(moved) > 5 else ""
         note(
-            f"warning: far from training's values, so check the units: {', '.join(moved[:5])}{more}"
+            f"warning: far from training's values, so check the data: {', '.join(moved[:5])}{more}"
         )
-    return values
 
 
-def _inputs(joined: Joined, saved: dict[str, Any]) -> Features:
+def _inputs(joined: Joined, edges: Edges, saved: dict[str, Any]) -> Features:
     preparation, width = saved["preparation"], joined.matrix.shape[1]
     if width != preparation["matrix_width"]:
         raise ValueError(
             f"the model was trained on {preparation['matrix_width']:,} columns of an .npy or .npz "
             f"--feature-file, but got {width:,}"
         )
+    degree = degrees(*edges, nodes := len(joined.nodes.ids))
+    _note_changes([Feature(**preparation["degree"])], [degree])
     if (embedded := saved["embedded"]) is not None:
-        numbers = places(joined.ids, pa.array(embedded))
+        numbers = places(joined.nodes.ids, pa.array(embedded))
         if new := int((numbers < 0).sum()):
             note(f"not seen in training, and embedded as zeros: {new:,} node(s)")
         return node_vectors(torch.tensor(numbers) % (len(embedded) + 1), len(embedded))
     features = [Feature(**feature) for feature in preparation["features"]]
     if preparation["featureless"] == "degrees":
-        values = log_degrees(features, joined.edge_index, len(joined.ids))
+        values = log_degrees(features, edges[0], nodes)
     else:
-        values = _column_values(joined, features)
+        _note_changes(features, values := _column_values(joined, features))
     return encode(features, values, joined.matrix)
+
+
+def _read_pairs(source: Path | pd.DataFrame, joined: Joined) -> torch.Tensor:
+    """Of the same nodes, in a table that is laid out as the edges are."""
+    config, nodes = joined.config, joined.nodes
+    table, ends = Table(source, config, "edges"), (str(config.source), str(config.target))
+    table.spell_as(ends)
+    codes, texts = read_ends(table, ends)
+    numbers = places(texts, nodes.ids)[codes]
+    return torch.from_numpy(numbers[:, nodes.known_rows(table, ends, numbers)])
 
 
 def _source(table: Any) -> Any:
@@ -149,7 +166,8 @@ def predict(
     files: dict[str, Any] = {"edges": edges, "nodes": nodes, "labels": labels}
     config = Config.of("predict", **files, feature_file=feature_file, **reading)
     layout = {name: v for name, v in preparation["layout"].items() if name not in config.given}
-    config = replace(config, **layout)
+    features = tuple(feature["column"] for feature in preparation["features"])
+    config = replace(config, **layout, features=features)
     if (saved["settings"]["task"] == "link") != (pairs is not None):
         raise ValueError("--pairs names the pairs that a run of --task link scores, and only that")
     if "weight_column" in config.given and preparation["layout"]["weight_column"] is None:
@@ -160,21 +178,21 @@ def predict(
     )
     outputs.claim(paths, map(_source, [*files.values(), feature_file, pairs, path]))
 
-    joined = Joined(config, np.int32)
+    joined = join(config)
     if "label" in config.given:
         joined.holder(reading["label"])
     given, classes = joined.as_given()[0], saved["classes"]
     for file in (file for _, file in paths if file.suffix.lower() == ".csv"):
         if problem := results.csv_problem(config, given, classes):
             raise ValueError(f"{file} is not written, because {problem}")
-    x = _inputs(joined, saved)
-    asked = None if pairs is None else torch.from_numpy(joined.read_pairs(_source(pairs)))
-    adjacency = Adjacency(joined.edge_index, len(given), joined.edge_weight, network.config)
+    x = _inputs(joined, graph := joined.edges.graph(), saved)
+    asked = None if pairs is None else _read_pairs(_source(pairs), joined)
+    adjacency = Adjacency(graph[0], len(given), graph[1], network.config)
     with network.config.precision():
         logits, hidden = infer(network, x, adjacency, bool(embeddings) and asked is None)
     if wrong := (~logits.isfinite().all(dim=1)).nonzero().flatten().tolist():
         raise ValueError(
-            f"the output of {len(wrong):,} node(s) is not finite, first {joined.ids[wrong[0]]!s}: "
+            f"the output of {len(wrong):,} node(s) is not finite, first {given.id[wrong[0]]}: "
             f"inputs near them are too large for {network.config.dtype}"
         )
 

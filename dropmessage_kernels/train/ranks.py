@@ -115,18 +115,21 @@ class _Sum(torch.autograd.Function):
 
 
 class BatchNorm(torch.nn.BatchNorm1d):
-    """Takes its statistics over the rows of all ranks. torch's SyncBatchNorm needs GPUs."""
+    """Takes its statistics over the `rows` of all ranks. torch's SyncBatchNorm needs GPUs."""
+
+    rows: Tensor | None = None  # all, unless some are held out
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and dist.is_initialized()):
+        if not (self.training and (dist.is_initialized() or self.rows is not None)):
             return super().forward(input)
         assert self.running_mean is not None
         assert self.running_var is not None
         assert self.momentum is not None
         x = input.to(self.weight.dtype)
-        rows = add_up(torch.tensor(len(x), device=x.device))
-        mean = _Sum.apply(x.sum(dim=0)) / rows
-        variance = _Sum.apply((x - mean).square().sum(dim=0)) / rows
+        seen = x if self.rows is None else x[self.rows]
+        rows = add_up(torch.tensor(len(seen), device=x.device))
+        mean = _Sum.apply(seen.sum(dim=0)) / rows
+        variance = _Sum.apply((seen - mean).square().sum(dim=0)) / rows
         with torch.no_grad():
             self.running_mean.lerp_(mean, self.momentum)
             self.running_var.lerp_(variance * rows / (rows - 1), self.momentum)

@@ -16,14 +16,15 @@ import torch
 from .. import __version__
 from ..backends import resolve
 from .config import Config, Settings, available_device
+from .data.features import Feature, degrees
 from .data.record import NodeData
+from .migrations.files import migrate_model
 from .model import build_model
 from .run.outputs import replacing
 
 FORMAT_VERSION = 1
-MODEL_FORMAT_VERSION = 3
+MODEL_FORMAT_VERSION = 4
 PREDICTIONS = ("predictions.parquet", "predictions.csv")
-_FORMULA = r"(?![-+]?[0-9]+(?:\.[0-9]+)?\Z)(?:[\t\r]|\s*[-+=@])"
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -61,18 +62,10 @@ def summary(name: str, config: Config, records: list[dict[str, Any]]) -> dict[st
 
 def _is_formula(cells: "pd.Series[Any]") -> "pd.Series[bool]":
     """For a spreadsheet."""
-    if not isinstance(cells.dtype, pd.StringDtype) and not pd.api.types.is_string_dtype(
-        cells.dropna()
-    ):
+    if pd.api.types.is_numeric_dtype(cells):
         return pd.Series(False, cells.index)
-    could_be = cells.str.match(r"[^0-9A-Za-z]", na=False).astype(bool)
-    return (
-        cells[could_be]
-        .astype(object)
-        .str.match(_FORMULA)
-        .reindex(cells.index, fill_value=False)
-        .astype(bool)
-    )
+    texts = cells.astype("string[pyarrow]").fillna("")
+    return texts.str.match(r"[\t\r]|[\s\pZ]*[-+=@]") & ~texts.str.fullmatch(r"[-+]?\d+(\.\d+)?")
 
 
 def csv_problem(config: Config, given: pd.DataFrame, classes: Iterable[str]) -> str | None:
@@ -112,10 +105,12 @@ def write_model(folder: Path, config: Config, task: Any, model: torch.nn.Module)
         content["classes"] = data.classes
         content["decision"] = asdict(task.decision) if config.task == "node" else {}
     if isinstance(data, NodeData) and (tables := data.tables):
+        degree = degrees(data.edge_index, data.edge_weight, data.nodes)
         content["embedded"] = tables.ids.to_pylist() if data.featureless == "embedding" else None
         content["preparation"] = {
             "layout": tables.layout,
             "features": [asdict(feature) for feature in data.features],
+            "degree": asdict(Feature("degree").fitted(degree, degree >= 0, config)[0]),
             "matrix_width": tables.matrix_width,
             "featureless": data.featureless,
             "label_type": tables.label_type,
@@ -144,19 +139,9 @@ def read_saved(path: Path | str, kind: str, field: str, newest: int) -> dict[str
     return content
 
 
-def migrate_weights(state: dict[str, Any]) -> None:
-    if "embedded.weight" in state:
-        state["embedded.0.weight"] = state.pop("embedded.weight")
-
-
 def read_model(path: Path | str) -> dict[str, Any]:
     content = read_saved(path, "model", "state_dict", MODEL_FORMAT_VERSION)
-    if content["format"] < 3:
-        content["decision"] = {}
-        migrate_weights(content["state_dict"])
-        content["vectors"] = [(len(ids), 64, 1.0)] if (ids := content.get("embedded")) else []
-        if preparation := content.get("preparation"):
-            preparation["layout"]["reader"], preparation["label_type"] = 1, None
+    migrate_model(content)
     return content
 
 

@@ -16,13 +16,14 @@ from bench.paper.cells import PUBLISHED, cells
 from bench.paper.report import chosen_runs
 from bench.paper.store import Store
 from bench.paper.summary import missing, with_published
+from dropmessage_kernels.train.config import Config
 from dropmessage_kernels.train.data.arrays import load_arrays
 from dropmessage_kernels.train.run import loop
 
 
 @pytest.mark.slow
 def test_the_papers_command_resumes(arrays, tmp_path, monkeypatch):
-    data = load_arrays(arrays)
+    data = load_arrays(arrays, Config())
     data.x, data.edge_index = torch.cat([data.x, data.x.square()], 1), data.edge_index[:, ::4]
     data.edge_index = torch.cat([data.edge_index, data.edge_index.flip(0)], 1).unique(dim=1)
     monkeypatch.setattr(sections, "load_dataset", lambda *_: data)

@@ -73,9 +73,9 @@ def test_nothing_is_fitted_on_held_out_rows():
 @pytest.mark.parametrize(
     ("column", "cells", "why"),
     [
-        ("customer", 10**14 + 7919 * rng.permutation(COUNT), "looks like an id"),
+        ("customer", 10**14 + 7919 * rng.permutation(COUNT), None),
         ("row", rng.permutation(COUNT), "looks like an id"),
-        ("shop_id", rng.integers(9, size=COUNT), "looks like an id"),
+        ("shop_id", rng.integers(9, size=COUNT), None),
         ("mail", [f"{n}@example.org" for n in range(COUNT)], "looks like an id"),
         ("refunded", np.where(Y, "yes", "no"), "gives the label away"),
         ("refund", Y * rng.random(COUNT), "gives the label away"),
@@ -153,24 +153,6 @@ def test_a_doubtful_label_gets_a_line_with_its_remedy(capsys, cells, remedy, bef
     assert f"pass --{next(iter(remedy)).replace('_', '-')} " in capsys.readouterr().err
     assert len(load(NODES.assign(y=cells * 40), **remedy).classes) == after
     assert "pass --" not in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("words", [["chip", "swipe", "3DS"], ["18-25", "26-35", "65+"]])
-def test_a_column_of_mostly_text_is_a_category(words):
-    assert load(NODES.assign(kind=words * 40)).features[1].categories == sorted(words)
-
-
-@pytest.mark.parametrize(
-    "form", ["%Y-%m-%d", "%Y/%m/%d", "%Y-%m-%dT%H:%M:%SZ", "%d %b %Y", "%d.%m.%Y"]
-)
-def test_dates_are_days(form):
-    nodes = NODES.assign(opened=pd.date_range("1970-01-01", periods=COUNT).strftime(form))
-    if is_ambiguous := form.startswith("%d."):
-        with pytest.raises(ValueError, match="--date-format"):
-            load(nodes)
-    assert load(nodes, date_format=form if is_ambiguous else None).values[1].tolist() == [
-        *range(COUNT)
-    ]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -102,7 +102,7 @@ def test_what_training_never_saw_is_counted_and_touches_no_other_node(capsys):
     expected, nodes = chances(train("--scaling standard")), NODES.copy()
     nodes.loc[COUNT - 1, ["amount", "kind", "fraud"]] = [1e300, "casino", "maybe"]
     nodes.loc[COUNT] = ["new", np.nan, np.nan, "casino", "YES"]
-    [amount, *_] = torch.load("run/model.pt")["preparation"]["features"]
+    [_, amount, _] = torch.load("run/model.pt")["preparation"]["features"]
     nodes.loc[COUNT + 1] = ["average", amount["means"][0], np.nan, "", ""]
     capsys.readouterr()
     scores = predict("run", nodes=nodes, edges=EDGES).predictions

@@ -87,31 +87,20 @@ def test_the_trees_gain_from_neighbours_where_those_decide(monkeypatch, capsys, 
     assert f"{results['baseline']['with_neighbours']:.4f} with their" in capsys.readouterr().out
 
 
-def days(numbers):
-    return (pd.Timestamp("2024-01-01") + pd.to_timedelta(numbers, "D")).strftime("%Y-%m-%d")
+def test_predict_says_that_the_degrees_have_moved(capsys):
+    folder = train(nodes=NODES.assign(y=RARE), edges=EDGES, **QUICK).folder
+    for edges, has_moved in ((EDGES, False), (EDGES[:200], True)):
+        capsys.readouterr()
+        predict(folder, nodes=NODES, edges=edges)
+        assert ("'degree' (mostly" in capsys.readouterr().err) == has_moved
 
 
-@pytest.mark.parametrize("options", [{}, {"fanout": 3}, {"featureless": "degrees"}])
-def test_training_sees_nothing_that_is_later(options):
-    nodes = NODES.assign(y=RARE, opened=days(NODES.id.to_numpy() % 10))
-    edges = EDGES.assign(day=days(np.arange(len(EDGES)) % 10), sum=1.0)
-    options = QUICK | options | {"time_column": "opened", "edge_time_column": "day"}
-
-    def run(changed_from, epochs):
-        changed = edges.assign(sum=edges["sum"].where(edges.day < f"2024-01-{changed_from:02}", 9))
-        changed["target"] = changed.target.where(changed["sum"] == 1, 0)
-        done = train(
-            nodes=nodes, edges=changed, weight_column="sum", **options | {"epochs": epochs}
-        )
-        return done, torch.load(done.folder / "model.pt")["state_dict"]["layers.0.weight"]
-
-    (plain, weights), (new_test, same) = run(11, 3), run(9, 3)
-    assert plain.predictions.split[:10].tolist() == ["train"] * 6 + ["val"] * 2 + ["test"] * 2
-    assert torch.equal(weights, same)
-    assert plain.results["val_mean"] == new_test.results["val_mean"]
-    assert plain.results["test_mean"] != new_test.results["test_mean"]
-    assert torch.equal(run(11, 1)[1], run(7, 1)[1])
-    assert not torch.equal(run(11, 1)[1], run(6, 1)[1])
+@pytest.mark.parametrize(("classes", "metric"), [(2, "roc_auc"), (3, "accuracy")])
+def test_the_metric_of_an_npz_file(classes, metric, capsys):
+    np.savez("own.npz", edge_index=EDGES.to_numpy().T, x=NODES, y=NODES.id % classes)
+    assert train(dataset="own.npz", epochs=1, baseline=False).results["metric"] == metric
+    out, err = capsys.readouterr()
+    assert ("±" in out, "more --epochs may help" in err) == (False, True)
 
 
 def test_predict_names_a_column_that_has_moved(capsys):

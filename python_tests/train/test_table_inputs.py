@@ -14,7 +14,7 @@ import scipy.sparse
 import torch
 from torch_geometric.utils import to_undirected
 
-from dropmessage_kernels.train.data import codes, edges
+from dropmessage_kernels.train.data import edges
 from dropmessage_kernels.train.defaults import settings_for
 from dropmessage_kernels.train.tasks import LinkTask
 
@@ -83,6 +83,19 @@ SAME = {
     ".zst": {"edges": packed("e.csv.zst", lambda content: pa.compress(content, "zstd"))},
     ".zip": {"edges": ("e.csv.zip", lambda path: EDGES.to_csv(path, index=False))},
     ".tar.gz": {"edges": ("e.csv.tar.gz", lambda path: EDGES.to_csv(path, index=False))},
+    "semicolons and decimal commas": both(lambda t: t.replace(",", ";").replace(".", ",")),
+    "bars, and ends of other names": {"edges": text(EDGES.set_axis([*"ab"], axis=1), sep="|")},
+    "a title": both(lambda t: "Report, June\nExported,by me,today\n\n" + t),
+    "a title over ends of other names": {
+        "edges": "June,\n" + text(EDGES.set_axis([*"ab"], axis=1))
+    },
+    "a line for Excel": both(lambda t: "sep=;\n" + t.replace(",", ";")),
+    "ends beside a column of small numbers": {
+        "edges": SWAPPED.set_axis(["to_account", "from_account"], axis=1).assign(step=1)
+    },
+    "the label in capitals": {"nodes": NODES.rename(columns={"id": "ID", "y": "Y"})},
+    "a column of one value": {"nodes": NODES.assign(remark="none")},
+    "a short row": {"edges": text(EDGES.assign(memo=[*"abcd", ""])).replace(",\n", "\n")},
     "a long separator": both(lambda t: t.replace(",", "||")) | {"options": "--sep ||"},
     "aligned columns": both(lambda t: " " + t.replace(",", " \t ")) | {"options": r"--sep \s+"},
     "no header": {"edges": text(EDGES, header=False), "options": "--no-header"},
@@ -113,12 +126,13 @@ REFUSED = {
     "row 5: a quote opens a cell": {
         "edges": text(EDGES.assign(memo=[*"abc", '"rent', "x"]), quoting=3)
     },
-    "a quote is still open": {"edges": 'source,target\n0,1\n"2,3\n4,5\n'},
-    "edges.csv has only the column 'source;target'.*--sep": {
-        "nodes": NODES.rename(columns={"id": "key"}),
-        "edges": text(EDGES, sep=";"),
+    "A quote may be open": {"edges": 'source,target\n0,1\n"2,3\n4,5\n'},
+    "edges.csv has only the column 'source:target'.*--sep": {"edges": text(EDGES, sep=":")},
+    "',' or ';' could separate its cells; pass --sep": {"edges": "a,b;c\n0,1;2\n"},
+    "2 fields in line 7, saw 3": {"edges": text(EDGES) + "1,2,3\n"},
+    "could be in the columns 'From Bank', 'a', 'To Bank', 'b'; choose with --source": {
+        "edges": EDGES.iloc[:, [0, 0, 1, 1]].set_axis(["From Bank", "a", "To Bank", "b"], axis=1)
     },
-    "row 7 has 3 cells": {"edges": text(EDGES) + "1,2,3\n"},
     "--no-header edges": {"edges": text(EDGES, header=False)},
     "'9' is not a node id in nodes.csv; pass --skip-unknown": {"edges": text(EDGES) + "9,1\n"},
     "labels.csv, row 3, column 'id': '9' is not a node": {"labels": "id,y\n1,a\n9,b\n"},
@@ -149,6 +163,11 @@ def test_the_message_names_the_cause(message, how):
 def test_a_damaged_file_is_named(suffix, content):
     with pytest.raises(ValueError, match=f"x.{suffix}"):
         load(feature_file=(f"x.{suffix}", lambda path: path.write_bytes(content)))
+
+
+def test_the_order_of_the_columns_changes_nothing():
+    nodes = NODES.assign(age=[*"341592"])
+    assert_same(load(nodes=nodes.iloc[:, ::-1]), load(nodes=nodes))
 
 
 def test_an_archive_of_several_files_lists_them():
@@ -205,17 +224,6 @@ def test_edges_and_labels_alone_train_on_degrees_and_say_so():
     degrees = np.log1p([(EDGES["target"] == int(node)).sum() for node in data.ids])
     assert sorted(data.ids) == [0, 1, 2, 3, 4, 5, 7]
     assert data.x[:, 0].tolist() == pytest.approx((degrees - degrees.mean()) / degrees.std())
-
-
-@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
-def test_ids_keep_their_codes_across_pieces_and_buckets(monkeypatch, kind):
-    monkeypatch.setattr(codes, "_CELLS_AT_ONCE", 70)
-    names = ["", None, "zoë", *(f"n{number}" for number in range(200))]
-    cells = pa.array(np.random.default_rng(0).choice(names, 1000), kind)
-    cells = pa.chunked_array([cells[3:400], cells[:0], pa.array([""], kind), cells[400:]])
-    places, values = codes.codes_and_values(cells)
-    assert values.take(places).to_pylist() == cells.to_pylist()
-    assert len(values) == len(cells.unique())
 
 
 @pytest.mark.parametrize("threads", [1, 3])

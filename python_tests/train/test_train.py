@@ -13,7 +13,7 @@ import torch
 import dropmessage_kernels as dm
 from dropmessage_kernels import backends
 from dropmessage_kernels.cli import main
-from dropmessage_kernels.train.config import DATASETS, METHODS, MODELS
+from dropmessage_kernels.train.config import DATASETS, METHODS, MODELS, Config
 from dropmessage_kernels.train.data.arrays import load_arrays
 from dropmessage_kernels.train.data.record import NodeData
 from dropmessage_kernels.train.defaults import settings_for
@@ -111,7 +111,7 @@ def test_results_model_and_predictions_agree(train, arrays):
     held_out = predictions[predictions["split"] == "test"]
     best = max(results["runs"], key=lambda run: run["val"])
     assert (held_out["label"] == held_out["prediction"]).mean() == pytest.approx(best["test"])
-    data = load_arrays(arrays)
+    data = load_arrays(arrays, Config())
     logits = load_model("saved/model.pt")(data.x, data.edge_index)
     assert logits.argmax(dim=1).tolist() == predictions["prediction"].tolist()
 
@@ -244,7 +244,7 @@ def test_linear_inputs_are_dropped_only_on_request(drops):
 
 @pytest.mark.parametrize("raw", [False, True])
 def test_raw_features(arrays, raw):
-    data = load_arrays(arrays)
+    data = load_arrays(arrays, Config())
     data.raw_x = 2 * data.x
     task = build_task(data, settings_for("cora", task="link", raw_features=raw), 0)
     assert torch.equal(task.x, data.x * (1 + raw))

@@ -90,7 +90,7 @@ def test_a_setting_without_effect_gets_a_warning(capsys, options):
         (f"{TRAIN} --edge-time-column sum", "--time-column too"),
         (f"{TRAIN} --time-column age", "is no time"),
         (f"{TRAIN} --fanout 8 8", "each of this residual's 3 hops"),
-        (f"{TRAIN} --batch-size 1 --model gcn", "at least 2 nodes"),
+        (f"{TRAIN} --batch-size 1 --model gcn --batch-norm", "at least 2 nodes"),
         (f"{TRAIN} --model gat --weight-column sum", "learns its own edge weights"),
         (f"{TRAIN} --features age --categorical kind", "not a feature"),
         (f"{TRAIN} --random-features 2 --featureless degrees", "--featureless: "),
@@ -104,7 +104,12 @@ def test_an_option_that_cannot_be_followed_is_refused(capsys, words, message):
 @pytest.mark.parametrize("options", ["", "--task link", "--batch-size 20"])
 def test_weights_reach_training_also_through_drop_edge(options):
     def weights(name, more):
-        assert main(f"{TRAIN} --epochs 3 --model gcn {options} {more} --out {name}".split()) == 0
+        assert (
+            main(
+                f"{TRAIN} --epochs 3 --model gcn --batch-norm {options} {more} --out {name}".split()
+            )
+            == 0
+        )
         return torch.load(f"{name}/model.pt")["state_dict"]["norms.0.running_var"]
 
     plain = weights("plain", "--drop edge --p 0")

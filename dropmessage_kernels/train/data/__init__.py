@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from ..config import DATASETS, Config
@@ -36,12 +35,10 @@ def with_stand_in(data: NodeData, kind: str, config: Config) -> NodeData:
 
 
 def _read(config: Config) -> NodeData | Molecules:
-    # Whole-graph training goes through PyG's tools, which need int64.
-    index_dtype = np.int32 if config.given & {"batch_size", "fanout"} else np.int64
     if config.edges is not None:
-        return load_own_graph(config, index_dtype)
+        return load_own_graph(config)
     if config.array_file:
-        return load_arrays(config.array_file, not config.stand_in, config.directed, index_dtype)
+        return load_arrays(config.array_file, config)
     if config.dataset is None:
         return generated_dataset()
     if config.dataset.lower() in DATASETS:

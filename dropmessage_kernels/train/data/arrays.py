@@ -1,11 +1,11 @@
 """A graph in an .npz file: `edge_index`, `y`, and optionally `x` and three masks."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from ..config import Config
 from .edges import edges_as_read
 from .matrix import UNREADABLE
 from .record import MAX_CLASSES, UNLABELLED, NodeData, Split
@@ -13,14 +13,12 @@ from .record import MAX_CLASSES, UNLABELLED, NodeData, Split
 _MASKS = [f"{part}_mask" for part in Split._fields]
 
 
-def load_arrays(
-    path: Path, reads_x: bool = True, directed: bool = False, index_dtype: Any = np.int64
-) -> NodeData:
+def load_arrays(path: Path, config: Config) -> NodeData:
     def check_shape(name: str, fits: bool, wanted: str) -> None:
         if not fits:
             raise ValueError(f"{path}: {name} has shape {list(arrays[name].shape)}, not {wanted}")
 
-    wanted = ["edge_index", "y", *["x"] * reads_x]
+    wanted = ["edge_index", "y", *["x"] * (reads_x := not config.stand_in)]
     try:
         with np.load(path) as file:
             arrays = {
@@ -58,6 +56,7 @@ def load_arrays(
                 f"{path}: x is not finite in row {int((~x.isfinite()).nonzero()[0, 0])}"
             )
     masks = [arrays[name].flatten().bool() & (y != UNLABELLED) for name in _MASKS if name in arrays]
-    edge_index = edges_as_read(ends, None, directed, index_dtype)[0]
+    edge_index = edges_as_read(ends, None, config)[0]
     splits = [Split.of_masks(*masks)] if masks else []
-    return NodeData(path.name, "tables", edge_index, x, y.long(), splits)
+    metric = "roc_auc" if y.max() == 1 else "accuracy"
+    return NodeData(path.name, "tables", edge_index, x, y.long(), splits, metric)

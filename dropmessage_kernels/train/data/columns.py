@@ -1,135 +1,97 @@
-"""Which columns are the ids and the ends of edges. A guess is made only if no other would fit."""
-
-import re
-from collections.abc import Sequence
-from typing import Any, NoReturn
+"""Which columns are the ids and the ends of edges. One is taken only if no other would fit."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..config import Layout
+from ..config import Config
 from ..report import listed
+from .delimited import LAYOUT
+from .header import is_called
 from .spelling import as_ids
-from .table import LAYOUT, Table
+from .table import Table
 
-_ID_NAMES = ("id", "node id", "nodeid", "node")
-_END_NAMES = {"source": ("source", "src", "from"), "target": ("target", "dst", "to")}
-
-
-def words(column: str) -> list[str]:
-    """
-    Example:
-        >>> words("FromNodeId"), words("from_node_ID")
-        (['from', 'node', 'id'], ['from', 'node', 'id'])
-    """
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower())
+_EDGES_LOOKED_AT = 1000
 
 
-def _called(columns: Sequence[str], usual: Sequence[str]) -> list[str]:
-    return [column for column in columns if " ".join(words(column)) in usual]
-
-
-def _cells(table: Table, column: str) -> Any:
-    """No cells for lists and the like, which are no ids."""
+def _cells(table: Table, column: str, most: int | None = None) -> pa.Array:
+    """The different ones. None for lists and the like, which are no ids."""
     try:
-        return as_ids(table.strings(column), table.layout)
+        return pc.unique(as_ids(table.strings(column, most), table.layout))
     except ValueError:
-        return pa.chunked_array([], pa.string())
+        return pa.array([], pa.string())
 
 
-def _among(cells: Any, ids: Any, layout: Layout) -> bool:
-    """Whether cells are ids, allowing for the faults that are reported, or skipped, later."""
-    found = len(pc.unique(pc.filter(ids, pc.is_in(ids, cells.combine_chunks()))))
-    return found > 0 and (layout.skip_unknown or 2 * found >= len(pc.unique(cells)))
+def _possible_ends(edges: Table, config: Config) -> dict[str, pa.Array]:
+    """Each with its first cells. A saved index is none, nor is a column with another use."""
+    firsts = {column: _cells(edges, column, _EDGES_LOOKED_AT) for column in edges.columns}
+    if len(edges.columns) - len(edges.unnamed) >= 2:
+        rows = min(len(edges), _EDGES_LOOKED_AT)
+        firsts = {c: own for c, own in firsts.items() if c not in edges.unnamed or len(own) < rows}
+    used = (config.weight_column, config.edge_time_column)
+    return {column: own for column, own in firsts.items() if column not in used}
 
 
-def _refuse(table: Table, what: str, candidates: Sequence[str], options: str) -> NoReturn:
-    raise ValueError(
-        f"{table.path}: {what} could be in the columns {listed(candidates)}; choose with {options}"
-    )
+def _are_among(cells: pa.Array, ids: pa.Array, config: Config) -> bool:
+    """Allowing for the unknown ids that are reported, or skipped, later."""
+    found = pc.sum(pc.is_in(ids, cells), min_count=0).as_py()
+    return found > 0 and (config.skip_unknown or 2 * found >= len(cells))
 
 
-def _end_candidates(edges: Table, layout: Layout) -> list[str]:
-    def counts_rows(column: str) -> bool:
-        first = _cells(edges.runs([0], 1000), column).to_pylist()
-        numbers = [int(cell) for cell in first if cell.isdecimal()]
-        return len(numbers) == len(first) == len(set(numbers))
-
-    named = [column for column in edges.columns if column not in edges.unnamed]
-    return [
-        column
-        for column in edges.columns
-        if column != layout.weight_column
-        and not (column in edges.unnamed and len(named) >= 2 and counts_rows(column))
-    ]
-
-
-def id_column(table: Table, option: str, edges: Table, layout: Layout, taken: Sequence[Any]) -> str:
-    """The only column with a usual name, else the only one whose cells the edges name."""
+def id_column(table: Table, option: str, edges: Table, config: Config) -> str:
+    """The only column that is called so, else the only one whose cells the edges name."""
+    taken = (*config.node_roles, *config.ignore, *config.categorical)
     columns = [column for column in table.columns if column not in taken]
-    candidates = _called(columns, _ID_NAMES)
-    if len(candidates) != 1:
-        sample = edges.sample
-        ends = [
-            _cells(sample, column)
-            for column in _end_candidates(edges, layout)
-            if column in (layout.source, layout.target) or not (layout.source and layout.target)
-        ]
-        fitting: dict[str, Any] = {}
-        for column in sorted(candidates or columns, key=lambda column: column in table.unnamed):
-            ids = _cells(table, column)
-            if (
-                sum(_among(cells, ids, layout) for cells in ends) >= min(2, len(ends))
-                and 2 * len(pc.unique(ids)) > len(table)
-                and not any(ids.equals(other) for other in fitting.values())
-            ):
-                fitting[column] = ids
-        candidates = list(fitting) or candidates or [c for c in columns if c not in table.unnamed]
-        if not fitting and (len(candidates) > 1 or len(table.columns) == 1):
-            hint = f". {LAYOUT}" if table.has_header_line else ""
-            raise ValueError(
-                f"{table.path}: none of the columns ({listed(candidates)}) holds the ids in "
-                f"{edges.path}; name the ids with {option}{hint}"
-            )
-    if not candidates:
-        raise ValueError(f"{table.path} has no column of ids, only {listed(table.columns)}")
-    if len(candidates) > 1:
-        _refuse(table, "the node ids", candidates, option)
-    return candidates[0]
+    if len(called := [column for column in columns if is_called(column, "id")]) == 1:
+        return called[0]
+    ends, fitting = _possible_ends(edges, config), dict[str, pa.Array]()
+    if config.source and config.target:
+        ends = {end: _cells(edges, end, _EDGES_LOOKED_AT) for end in (config.source, config.target)}
+    for column in sorted(called or columns, key=table.unnamed.__contains__):
+        ids = _cells(table, column)
+        is_named = sum(_are_among(cells, ids, config) for cells in ends.values()) >= 2
+        if is_named and 2 * len(ids) > len(table) and not any(map(ids.equals, fitting.values())):
+            fitting[column] = ids
+    found = list(fitting) or [column for column in columns if column not in table.unnamed]
+    if len(found) != 1 or (len(table.columns) == 1 and not fitting):
+        where = f"the node ids could be in the columns {listed(found)}"
+        where = where if fitting else f"none of {listed(found)} holds the ids in {edges.path}"
+        hint = f". {LAYOUT}" if table.has_header_line and not fitting else ""
+        raise ValueError(f"{table.path}: {where}; choose with {option}{hint}")
+    return found[0]
 
 
-def _refuse_edge_as_header(edges: Table, ends: Sequence[str], ids: Any) -> None:
+def _refuse_edge_as_header(edges: Table, ends: list[str], ids: pa.Array | None) -> None:
     if ids is None:
         ids = pa.chunked_array([chunk for end in ends for chunk in edges.strings(end).chunks])
-    names = [end for end in ends if not _called([end], sum(_END_NAMES.values(), ()))]
+    names = [end for end in ends if not (is_called(end, "source") or is_called(end, "target"))]
     if all(map(str.isdecimal, ends)) or any(pc.index(ids, name).as_py() >= 0 for name in names):
         raise ValueError(
-            f"{edges.path} starts with the edge {list(ends)}, not with a header; pass "
+            f"{edges.path} starts with the edge {ends}, not with a header; pass "
             "--no-header edges, or confirm these column names with --source and --target"
         )
 
 
-def end_columns(edges: Table, ids: Any, layout: Layout) -> tuple[str, str]:
-    """By name, and else the two columns that hold ids. Without `ids`, any column may."""
-    ends = {"source": layout.source, "target": layout.target}
-    ends = {end: column and edges.require(column) for end, column in ends.items()}
+def end_columns(edges: Table, ids: pa.Array | None, config: Config) -> tuple[str, str]:
+    """Among the columns that hold ids. Without `ids`, any column may.
+
+    A name such as "From Bank" decides only if no two other columns could be the ends.
+    """
+    ends = {"source": config.source, "target": config.target}
     if None in ends.values():
-        columns, sample = _end_candidates(edges, layout), edges.sample
-        fitting = [c for c in columns if ids is None or _among(_cells(sample, c), ids, layout)]
-        if len(fitting) < 2:  # so some ends are unknown, and the first will be named
-            fitting = columns
-        for end, usual in _END_NAMES.items():
-            free = [column for column in fitting if column not in ends.values()]
-            named = _called(free, usual) or [c for c in free if set(words(c)) & set(usual)]
-            if ends[end] is None and len(named) == 1:
-                ends[end] = named[0]
+        firsts = _possible_ends(edges, config)
+        free = [c for c, cells in firsts.items() if ids is None or _are_among(cells, ids, config)]
+        free = free if len(free) >= 2 else list(firsts)  # the first unknown id is named later
+        for loosely in (False, len(free) < 4 or config.reader < 3):
+            for end in ends:
+                named = [c for c in free if c not in ends.values() and is_called(c, end, loosely)]
+                ends[end] = ends[end] or (named[0] if len(named) == 1 else None)
         open_ends = [end for end, column in ends.items() if column is None]
-        free = [column for column in fitting if column not in ends.values()]
-        has_title = edges.has_header_line and set(free) & set(edges.unnamed)
-        if open_ends and (len(free) != len(open_ends) or has_title):
-            options = " and ".join(f"--{end}" for end in open_ends)
-            hint = f". {LAYOUT}" if edges.has_header_line and edges.unnamed else ""
-            _refuse(edges, f"each edge's {' and '.join(open_ends)}", free, options + hint)
+        free = [column for column in free if column not in ends.values()]
+        if open_ends and len(free) != len(open_ends):
+            raise ValueError(
+                f"{edges.path}: each edge's {' and '.join(open_ends)} could be in the columns "
+                f"{listed(free)}; choose with --{' and --'.join(open_ends)}"
+            )
         ends |= zip(open_ends, free, strict=False)
         if edges.has_header_line:
             _refuse_edge_as_header(edges, [str(column) for column in ends.values()], ids)

@@ -8,27 +8,26 @@ import tarfile
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import fsspec
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from ..config import Layout
+from ..config import Config
 from ..report import listed, note
+from .header import as_pattern, find_table
 
-LAYOUT = "The first line must be the header, with no title above it, and --sep sets the separator"
-_FIRST_ROW = re.compile(rb'(?:"[^"]*"|[^\r\n])*')
+LAYOUT = "The table needs one row as its header, and --sep sets the separator"
 _STRAY_QUOTE = "Close it, or pass --quotes text to read quotes as ordinary characters"
 # zipfile raises RuntimeError for a password, and for a method that it lacks.
 _BROKEN = (OSError, EOFError, ValueError, RuntimeError)
 _BROKEN_ARCHIVE = (zipfile.BadZipFile, tarfile.TarError, lzma.LZMAError, zlib.error)
 
 
-def _unpacked(path: Path, file: Any) -> bytes:
+def _unpacked(path: Path, file: BinaryIO) -> bytes:
     if not (ending := re.search(r"\.(zip|tgz|tar(\.\w+)?)$", path.name.lower())):
         return (lzma.open(file) if path.suffix == ".xz" else pa.input_stream(path)).read()
     kind = "zip" if ending[1] == "zip" else "tar"
@@ -54,60 +53,42 @@ def _utf8(path: Path, encoding: str) -> bytes:
         raise ValueError(f"{path} is not {encoding} text; set --encoding ({error})") from error
 
 
-def _parse_by_pattern(path: Path, content: bytes, sep: str, quoted: bool) -> pa.Table:
-    """pyarrow takes only separators of one byte."""
-    sep = r"\s+" if sep == " " else sep if "\\" in sep else re.escape(sep)
+def _parse_unevenly(path: Path, content: bytes, sep: str, quoted: bool) -> pa.Table:
+    """pandas is slower than pyarrow, but fills short rows, and takes any separator."""
+    sep = as_pattern(sep) if sep == " " or len(sep) > 1 else sep
     how: dict[str, Any] = {"header": None, "dtype": str, "na_filter": False}
-    how |= {"engine": "c" if sep == r"\s+" else "python", "quoting": 0 if quoted else 3}
+    is_simple = sep == r"\s+" or len(sep.encode()) == 1
+    how |= {"engine": "c" if is_simple else "python", "quoting": 0 if quoted else 3}
     try:
         cells = pd.read_csv(io.BytesIO(content), sep=sep, skip_blank_lines=False, **how).fillna("")
-    except (ValueError, re.error) as error:
-        raise ValueError(f"{path} is not a table: {error}. {LAYOUT}") from error
-    if quoted and how["engine"] == "python":  # which leaves them in
+    except ValueError as error:
+        remedy = f"{LAYOUT}. A quote may be open. {_STRAY_QUOTE}" if quoted else LAYOUT
+        raise ValueError(f"{path} is not a table: {str(error).strip()}. {remedy}") from error
+    if quoted and not is_simple:  # that engine leaves them in
         cells = cells.replace(r'^"(.*)"$', r"\1", regex=True)
     return pa.table({str(name): pa.array(cells[name], pa.string()) for name in cells})
 
 
-def _parse(content: Any, width: int, sep: str, quoted: bool, odd_rows: list[Any]) -> pa.Table:
-    """Rows with another number of cells than the first go to `odd_rows`."""
-
-    def set_aside(row: Any) -> str:
-        odd_rows.append(row)
-        return "skip" if row.actual_columns < row.expected_columns else "error"
-
-    return csv.read_csv(
-        pa.BufferReader(content),
-        # pyarrow knows the number of a row only when it reads on one thread.
-        csv.ReadOptions(use_threads=False, block_size=1 << 24, autogenerate_column_names=True),
-        csv.ParseOptions(
-            delimiter=sep,
-            quote_char='"' if quoted else False,
-            newlines_in_values=quoted,
-            ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
-        ),
-        csv.ConvertOptions(
-            column_types={f"f{i}": pa.string() for i in range(width)}, check_utf8=False
-        ),
-    )
-
-
-def _with_short_rows(path: Path, cells: pa.Table, short: list[Any], sep: str, quoted: bool) -> Any:
-    """Puts back the rows that end early, filled up with empty cells."""
-    width, unclosed = cells.num_columns, list[Any]()
-    lines = [sep * (width - 1), *(row.text + sep * (width - row.actual_columns) for row in short)]
-    filled = _parse(("\n".join(lines) + "\n").encode(), width, sep, quoted, unclosed)[1:]
-    if unclosed:
-        raise ValueError(f"{path}: a quote is still open at the end of the file. {_STRAY_QUOTE}")
-    if written := [row.text for row in short if row.text.strip(sep + " \t")]:
-        note(
-            f"{path}: {len(written):,} row(s) have fewer than {width} cells, and the rest count "
-            f"as empty; the first is {written[0][:60]!r}"
+def _parse(path: Path, content: bytes, sep: str, quoted: bool, width: int) -> pa.Table:
+    if sep == " " or len(sep.encode()) > 1:
+        return _parse_unevenly(path, content, sep, quoted)
+    as_text = {f"f{place}": pa.string() for place in range(width)}
+    try:
+        return csv.read_csv(
+            pa.BufferReader(content),
+            csv.ReadOptions(block_size=1 << 24, autogenerate_column_names=True),
+            csv.ParseOptions(
+                delimiter=sep,
+                quote_char='"' if quoted else False,
+                newlines_in_values=quoted,
+                ignore_empty_lines=False,
+            ),
+            csv.ConvertOptions(column_types=as_text, check_utf8=False),
         )
-    is_short = np.zeros(len(cells) + len(short), bool)
-    is_short[[row.number - 1 for row in short]] = True
-    place = np.where(is_short, len(cells) + is_short.cumsum(), (~is_short).cumsum()) - 1
-    return pa.concat_tables([cells, filled]).take(place)
+    except pa.ArrowInvalid as error:
+        cells = _parse_unevenly(path, content, sep, quoted)
+        note(f"{path}: rows that end early are filled with empty cells ({error})")
+        return cells
 
 
 def _refuse_swallowed_rows(path: Path, cells: pa.Table, sep: str, first_row: int) -> None:
@@ -126,37 +107,23 @@ def _refuse_swallowed_rows(path: Path, cells: pa.Table, sep: str, first_row: int
             )
 
 
-def read_cells(path: Path, layout: Layout) -> tuple[pa.Table, int]:
-    """All rows as text, empty ones too, and the number of the first, as in a spreadsheet."""
-    sep, quotes, comment = layout.sep, layout.quotes, layout.comment
-    content = _utf8(path, layout.encoding)
-    quoted = quotes != "text" and b'"' in content
-    sep = "\t" if sep == r"\t" or (sep is None and ".tsv" in path.name.lower()) else sep or ","
-    remark = f"|{re.escape(comment)}[^\r\n]*" if comment else ""
-    lines_above = re.match(f"(?:(?:[ \t,;]*{remark})(?:\r\n|\r|\n))*".encode(), content)
-    assert lines_above is not None
-    first_row, content = len(lines_above[0].splitlines()) + 1, content[lines_above.end() :]
-    if not content:
+def read_cells(path: Path, config: Config, role: str) -> tuple[pa.Table, int, str]:
+    """All rows as text, empty ones too, the number of the first in the file, and the separator."""
+    content = _utf8(path, config.encoding)
+    remark = f"|{re.escape(config.comment)}[^\r\n]*" if config.comment else ""
+    blank = re.match(f"(?:(?:[ \t,;]*{remark})(?:\r\n|\r|\n))*".encode(), content)
+    assert blank is not None
+    if not (content := content[blank.end() :]):
         raise ValueError(f"{path} is empty")
-    if sep == " " or len(sep.encode()) > 1:
-        return _parse_by_pattern(path, content, sep, quoted), first_row
+    sep, width, above, start = find_table(content, config, role, str(path))
+    content, first_row = content[start:], len(blank[0].splitlines()) + above + 1
+    if above:
+        note(f"{path}: the header is row {first_row}, and what stands above it is skipped")
     if not content.endswith((b"\n", b"\r")):  # pyarrow takes no single row without a line end
         content += b"\n"
-
-    first_line: Any = _FIRST_ROW.match(content)
-    odd_rows: list[Any] = []
-    try:
-        cells = _parse(content, first_line[0].count(sep.encode()) + 1, sep, quoted, odd_rows)
-    except pa.ArrowInvalid as error:
-        remedy = f"{LAYOUT}. A quote may be open: {_STRAY_QUOTE.lower()}" if quoted else LAYOUT
-        if not odd_rows or (row := odd_rows[-1]).actual_columns < row.expected_columns:
-            raise ValueError(f"{path} is not a table: {error}. {remedy}") from error
-        raise ValueError(
-            f"{path}, row {first_row + row.number - 1} has {row.actual_columns} cells, but row "
-            f"{first_row} has {row.expected_columns}: {row.text[:60]!r}. {remedy}"
-        ) from error
-    if odd_rows:
-        cells = _with_short_rows(path, cells, odd_rows, sep, quoted)
-    if quoted and quotes != "enclose" and content.count(b"\n") + content.count(b"\r") > len(cells):
+    quoted = config.quotes != "text" and b'"' in content
+    cells = _parse(path, content, sep, quoted, width)
+    may_swallow = quoted and config.quotes != "enclose" and len(sep) == 1
+    if may_swallow and content.count(b"\n") + content.count(b"\r") > len(cells):
         _refuse_swallowed_rows(path, cells, sep, first_row)
-    return cells, first_row
+    return cells, first_row, sep

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..config import Config
+
+Edges = tuple[Tensor, Tensor | None]  # edge_index and weights
 BLOCK = 1 << 22
 """So many edges are worked on at once, which bounds the temporaries."""
 _KEYS_A_THREAD = 1 << 20
@@ -38,7 +41,7 @@ def sort(keys: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, np.nd
 
 def distinct_edges(
     ends: np.ndarray, weight: np.ndarray | None, directed: bool, dtype: Any = np.int64
-) -> tuple[Tensor, Tensor | None]:
+) -> Edges:
     """Each pair once, sorted by source, with the sum of its weights. Undirected: both ways.
 
     Example:
@@ -68,10 +71,11 @@ def distinct_edges(
     return torch.from_numpy(edge_index), torch.from_numpy(summed).float()
 
 
-def edges_as_read(
-    ends: np.ndarray, weight: np.ndarray | None, directed: bool, dtype: Any
-) -> tuple[Tensor, Tensor | None]:
+def edges_as_read(ends: np.ndarray, weight: np.ndarray | None, config: Config) -> Edges:
     """The edges of a file. Only directed ones without weights keep their order and repeats."""
-    if directed and weight is None:
+    # Whole-graph training goes through PyG's tools, which need int64.
+    is_whole = config.command != "predict" and not config.given & {"batch_size", "fanout"}
+    dtype = np.int64 if is_whole else np.int32
+    if config.directed and weight is None:
         return torch.from_numpy(np.ascontiguousarray(ends, dtype)), None
-    return distinct_edges(ends, weight, directed, dtype)
+    return distinct_edges(ends, weight, config.directed, dtype)

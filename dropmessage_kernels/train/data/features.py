@@ -1,37 +1,27 @@
 """Columns as model inputs: fitted on the training rows, and then applied unchanged."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import scipy.sparse
 import torch
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
 from ..config import Config
+from ..report import listed
+from . import kinds
 from .inputs import MAX_DENSE_ELEMENTS, Coded, Features, SparseRows
-from .spelling import MISSING, NEW, codes_among, distinct_names, present
+from .spelling import MISSING, NEW, codes_among, distinct_names
 from .table import Table
 
-MAX_ONE_HOT, VECTOR_WIDTH = 16, 8
+VECTOR_WIDTH = 8
 MAX_CATEGORIES = 2**20
 MAX_DEVIATIONS = 60_000
 """Inputs are cut off here, so that an outlier stays finite."""
-_OTHERWISE = "list the column after --categorical or --ignore"
-# Also with a currency or the wrong marks, which is then refused and not made a category. The
-# ranges are the letters of other scripts; \pL takes milliseconds to compile.
-_SIGN = r"(?:[^\w\x{c0}-\x{1fff}\x{2e80}-\x{d7ff}]|USD|EUR|GBP|CHF)*"
-_NUMBER = rf"{_SIGN}\d[\d.,' \xa0\x{{202f}}]*(?:[eE][-+]?\d+)?{_SIGN}$"
-_DATE = (
-    r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]\d\d(?:\d\d)?|\d\d?\.\d\d?\.\d{4}"
-    r"|(?:\d\d?[ -][A-Z][a-z]{2,8}[ -]|[A-Z][a-z]{2,8} \d\d?, )\d{4})(?:$|[ T]\d)"
-)
-
-
 _QUANTILES = np.r_[0, ndtr(np.linspace(-4, 4, 127)), 1]  # closer together in the tails
 
 
@@ -48,11 +38,12 @@ class Feature:
     """
 
     column: str
-    categories: list[str] | None = None  # None for numbers and dates
+    categories: list[str] | None = None  # of that kind only
+    kind: str = "numbers"  # or "dates", "durations" or "categories"
+    form: str | None = None  # the format that dates had
     had_missing: bool = False
     means: list[float] = field(default_factory=list)  # of each input
     scales: list[float] = field(default_factory=list)  # 0 for an input that was constant
-    is_date: bool = False
     is_coded: bool = False
     knots: list[float] = field(default_factory=list)  # of numbers: some that training had
     ranks: list[float] = field(default_factory=list)  # the share of them below each knot
@@ -66,11 +57,18 @@ class Feature:
 
     def read(self, table: Table) -> np.ndarray:
         """Numbers with NaN, or the codes of categories."""
-        if self.categories is not None:
-            return codes_among(table, self.column, self.categories)
-        if self.is_date:
-            return table.days(self.column, f"; or {_OTHERWISE}")
-        return table.numbers(self.column, f"; fix it, set --decimal or --missing, or {_OTHERWISE}")
+        if self.categories is None:
+            return kinds.read(table, self.column, self.kind, self.form)[1]
+        codes = codes_among(table, self.column, self.categories)
+        is_other = (
+            codes.max() < 0
+            and (codes == NEW).any()
+            and not re.search(r"\d", "".join(self.categories))
+        )
+        if is_other and (kind := kinds.kind_of(table, self.column)) != "categories":
+            why = f"is one of {kind}, but training had words, such as {listed(self.categories, 2)}"
+            table.refuse(self.column, codes == NEW, why)
+        return codes
 
     def is_missing(self, values: np.ndarray) -> np.ndarray:
         return np.isnan(values) if self.categories is None else values == MISSING
@@ -90,7 +88,7 @@ class Feature:
             np.searchsorted(self.ranks, [0.1, 0.9]).clip(max=len(self.knots) - 1)
         ]
         ends = (*np.quantile(ordered, [0.1, 0.9]), *before)
-        shown = [np.datetime64(int(v), "D") if self.is_date else f"{v:,.6g}" for v in ends]
+        shown = [kinds.shown(end, self.kind) for end in ends]
         return "{!r} (mostly {} to {}, was {} to {})".format(self.column, *shown)
 
     def _unscaled(self, values: np.ndarray) -> Iterator[np.ndarray]:
@@ -109,7 +107,7 @@ class Feature:
         feature = replace(self, had_missing=bool(self.is_missing(values[seen]).any()))
         if self.categories is not None:
             kept, counts = np.unique(values[seen & (values >= 0)], return_counts=True)
-            is_coded = len(kept) > MAX_ONE_HOT and config.reader > 1
+            is_coded = len(kept) > kinds.MAX_ONE_HOT and config.reader > 1
             kept = kept[np.argsort(-counts, kind="stable")] if is_coded else kept
             codes = np.array([*[NEW] * len(self.categories), MISSING])
             codes[kept] = range(len(kept))
@@ -142,32 +140,21 @@ class Feature:
             yield np.nan_to_num(x.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
 
 
-def kind_of(table: Table, column: str) -> str:
-    """What most of its cells are: "numbers", "dates" or "text"."""
-    if table.has_number_type(column) or table.sample.plain_numbers(column) is not None:
-        return "numbers"
-    if pa.types.is_date(kind := table.stored_type(column)) or pa.types.is_timestamp(kind):
-        return "dates"
-    cells = present(table.sample, column).dropna()
-    cells = pa.array(cells if len(cells) > 20 else present(table, column).dropna())
-    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
-    for name, pattern in (("dates", _DATE), ("numbers", _NUMBER)):
-        count = pc.sum(pc.match_substring_regex(cells, f"^{pattern}"), min_count=0).as_py()
-        if 2 * count >= len(cells) and (count or name == "numbers"):
-            return name
-    return "text"
-
-
-def recognise(table: Table, column: str, kind: str) -> Feature:
-    """Not yet fitted."""
-    if kind != "text":
-        return Feature(column, is_date=kind == "dates")
+def recognise(table: Table, column: str, kind: str) -> tuple[Feature, np.ndarray]:
+    """Not yet fitted, and its values."""
+    if kind != "categories":
+        form, values = kinds.read(table, column, kind)
+        return Feature(column, None, kind, form), values
     if len(categories := distinct_names(table, column)) > MAX_CATEGORIES:
         raise ValueError(
             f"{table.path}: the column {column!r} has {len(categories):,} different texts, more "
             f"than {MAX_CATEGORIES:,}; list it after --ignore"
         )
-    return Feature(column, categories)
+    return Feature(column, categories, kind), codes_among(table, column, categories)
+
+
+def degrees(edge_index: Tensor, weight: Tensor | None, nodes: int) -> np.ndarray:
+    return edge_index[1].bincount(weight, minlength=nodes).double().numpy()
 
 
 def log_degrees(features: Sequence[Feature], edge_index: Tensor, nodes: int) -> list[np.ndarray]:

@@ -12,6 +12,10 @@ UNREADABLE = (ValueError, TypeError, EOFError, KeyError, zipfile.BadZipFile, zli
 """What NumPy and SciPy raise for a file that is not theirs, or is cut short."""
 
 
+def name_of(source: object, role: str) -> str:
+    return str(source) if isinstance(source, Path) else f"the matrix of {role}"
+
+
 def is_matrix(source: Any) -> bool:
     if isinstance(source, Path):
         return source.suffix.lower() in (".npy", ".npz")

@@ -1,5 +1,6 @@
 """A Parquet file's or a DataFrame's columns, with those that pandas keeps in its index."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,21 @@ def is_parquet(source: Path | pd.DataFrame) -> bool:
     return not isinstance(source, Path) or bool(_PARQUET.search(source.name.lower()))
 
 
+def _storable(cells: pd.Series) -> pd.Series:
+    """Intervals, and objects of several types, as the text that a CSV file would hold."""
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        if cells.dtype.kind != "O" or "interval" not in str(pa.array(cells).type):
+            return cells
+    return cells.astype(object).map(str, na_action="ignore")
+
+
 def read_columns(source: Path | pd.DataFrame, name: str) -> list[tuple[str, Any]]:
     """Names and cells, the index first. An index without a name has the name ""."""
     try:
-        is_frame = isinstance(source, pd.DataFrame)
-        table = pa.Table.from_pandas(source) if is_frame else pq.read_table(source)
+        if isinstance(source, Path):
+            table = pq.read_table(source)
+        else:
+            table = pa.Table.from_pandas(source.apply(_storable))
     except FileNotFoundError as error:  # pyarrow's gives the path alone
         raise FileNotFoundError(f"{name} does not exist") from error
     except pa.ArrowException as error:

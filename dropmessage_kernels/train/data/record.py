@@ -10,12 +10,12 @@ from sklearn.model_selection import train_test_split
 from torch import Tensor
 
 from ..config import Config
+from .edges import Edges
 from .features import Feature, encode, log_degrees
 from .inputs import Coded, Features
 
 UNLABELLED = -1
 MAX_CLASSES = 1000
-Edges = tuple[Tensor, Tensor | None]  # edge_index and weights
 
 
 class Tables(NamedTuple):
@@ -102,7 +102,10 @@ class NodeData:
         labelled = np.flatnonzero(y != UNLABELLED)
         for name, count in zip(self.classes, np.bincount(y[labelled]), strict=True):
             if count < 5:
-                raise ValueError(f"class {name!r} has {count} nodes, and a split needs 5 of each")
+                raise ValueError(
+                    f"class {name!r} has {count} nodes, and a split needs 5 of each; remove a row "
+                    "of totals, or name what is no class after --missing"
+                )
         train, rest = train_test_split(
             labelled, test_size=0.4, stratify=y[labelled], random_state=seed
         )

@@ -22,18 +22,14 @@ _NUMBER = re.compile(r"[-+]?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?")
 def _meaning(text: str, layout: Layout) -> Hashable:
     if layout.exact_spelling:
         return text
-    if _NUMBER.fullmatch(number := text.replace(layout.decimal, ".")):
+    if _NUMBER.fullmatch(number := text.replace(layout.decimal or ".", ".")):
         return Decimal(number)
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
-def present(table: Table, column: str) -> "pd.Series[str]":
-    return table.text(column).mask(table.is_missing(column))
-
-
 def distinct_names(table: Table, column: str) -> list[str]:
     """Sorted, each in its shortest and then most frequent spelling. Says which were merged."""
-    counts = present(table, column).value_counts().to_dict()
+    counts = table.present(column).value_counts().to_dict()
     spellings: dict[Hashable, list[str]] = {}
     for text in sorted(map(str, counts), key=lambda text: (len(text), -counts[text], text)):
         spellings.setdefault(_meaning(text, table.layout), []).append(text)
@@ -49,23 +45,17 @@ def distinct_names(table: Table, column: str) -> list[str]:
 def codes_among(table: Table, column: str, names: Sequence[str]) -> np.ndarray:
     """Each cell's place among the names, or MISSING, or NEW."""
     place = {_meaning(name, table.layout): number for number, name in enumerate(names)}
-    codes, texts = pd.factorize(present(table, column))
+    for pair in (("true", Decimal(1)), ("false", Decimal(0))):  # either comes back as the other
+        known = [place[meaning] for meaning in pair if meaning in place]
+        place |= dict.fromkeys(pair, known[0]) if len(known) == 1 else {}
+    codes, texts = pd.factorize(table.present(column))
     found = [place.get(_meaning(text, table.layout), NEW) for text in texts]
     return np.array([*found, MISSING])[codes]
 
 
 def as_ids(texts: Any, layout: Layout) -> Any:
     """12.0 is 12, since a join or a missing value turns a column of integers into floats."""
-    is_exact = layout.exact_spelling or layout.reader == 1
-    if is_exact or not pc.any(pc.match_substring(texts, f"{layout.decimal}0")).as_py():
+    is_exact, mark = layout.exact_spelling or layout.reader == 1, layout.decimal or "."
+    if is_exact or not pc.any(pc.match_substring(texts, f"{mark}0")).as_py():
         return texts
-    return pc.replace_substring_regex(texts, rf"^(-?\d+)[{layout.decimal}]0+$", r"\1")
-
-
-def refuse_rounded_ids(table: Table, column: str, texts: Any) -> None:
-    """`texts` are at least the column's distinct cells."""
-    rounded = r"^-?\d([.,]\d+)?[eE]\+\d+$"
-    if table.layout.exact_spelling or not pc.any(pc.match_substring(texts, "+")).as_py():
-        return
-    if (wrong := table.text(column).str.match(rounded)).any():
-        table.refuse(column, wrong, "is an id that was rounded; save the ids as text or integers")
+    return pc.replace_substring_regex(texts, rf"^(-?\d+)[{mark}]0+$", r"\1")

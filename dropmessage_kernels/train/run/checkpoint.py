@@ -14,13 +14,13 @@ from .. import ranks
 from ..config import Config, Files, Settings, names
 from ..data.inputs import Coded, SparseRows
 from ..data.record import Molecules, NodeData
+from ..migrations.files import migrate_checkpoint
 from ..options import flag
-from ..report import note
-from ..results import migrate_weights, read_saved
+from ..results import read_saved
 from .outputs import replacing
 
 NAME = "checkpoint.pt"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Files may move, because their content is compared.
 MAY_CHANGE = {*names(Files), "data_dir", "json", "csv_text", "checkpoint_every", "out", "resume"}
 _IN_MEMORY = ""  # in place of a DataFrame
@@ -73,27 +73,9 @@ def write(config: Config, grid: list[Config], content: dict[str, Any]) -> None:
         torch.save(head | content, file)
 
 
-def _migrate(content: dict[str, Any]) -> None:
-    """From format 1, which has all options and not only those that were given."""
-    options, training = content["options"], content["training"]
-    content["command"], content["reader"] = options.pop("command"), 1
-    if content["command"] == "compare":
-        options["drops"], options["rates"] = options.pop("drop"), options.pop("p")
-    content["options"] = {name: value for name, value in options.items() if value != []}
-    content["options"]["baseline"] = False
-    for settings in content["grid"]:
-        settings["class_weights"] = settings["metric"] != "accuracy"
-    for state in (training["model"], training["progress"]["best_state"]):
-        migrate_weights(state)
-    if options["task"] == "link" and options["directed"]:
-        note("these runs were trained on the reverses of their held-out links, so they start again")
-        content |= {"training": None, "records": [], "best": -np.inf}
-
-
 def read(folder: Path) -> dict[str, Any]:
     content = read_saved(folder / NAME, "checkpoint", "training", FORMAT_VERSION)
-    if content["format"] == 1:
-        _migrate(content)
+    migrate_checkpoint(content)
     return content
 
 

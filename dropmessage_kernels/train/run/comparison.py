@@ -17,17 +17,20 @@ def best_rates(summaries: list[Summary]) -> list[Summary]:
     ]
 
 
+def score(summary: Summary, part: str) -> str:
+    spread = f" ± {summary[f'{part}_std']:.4f}" if len(summary["runs"]) > 1 else ""
+    return f"{summary[f'{part}_mean']:.4f}{spread}"
+
+
 def table(summaries: list[Summary]) -> str:
     chosen = best_rates(summaries)
     winner = max(chosen, key=lambda summary: summary["val_mean"])
-    rows = [
-        [s["settings"]["drop"], s["settings"]["p"], len(s["runs"])]
-        + [f"{s[f'{part}_mean']:.4f} ± {s[f'{part}_std']:.4f}" for part in ("val", "test")]
-        + ["best on validation" if s is winner else ""]
-        for s in chosen
-    ]
-    metric = winner["metric"]
-    return tabulate(rows, ["drop", "p", "runs", f"val {metric}", f"test {metric}", ""], "github")
+    rows = []
+    for s in chosen:
+        scores = score(s, "val"), score(s, "test"), "best on validation" * (s is winner)
+        rows.append([s["settings"]["drop"], s["settings"]["p"], len(s["runs"]), *scores])
+    header = ["drop", "p", "runs", f"val {winner['metric']}", f"test {winner['metric']}", ""]
+    return tabulate(rows, header, "github", floatfmt=["g", "g", "g", ".4f", ".4f"])
 
 
 def plot(summaries: list[Summary], file: Any) -> None:

@@ -88,9 +88,7 @@ def boosted_trees(task: Classification, seed: int) -> dict[str, Any] | None:
         logits = {}
         for part in ("val", "test"):
             probability = np.zeros((len(y[part]), task.outputs))
-            probability[:, trees.classes_] = trees.predict_proba(own[part])[
-                :, : len(trees.classes_)
-            ]
+            probability[:, trees.classes_] = trees.predict_proba(own[part])
             logits[part] = torch.from_numpy(probability).clamp(min=1e-30).log()
         decision = decide(logits["val"], y["val"], metric, task.positive)
         scores[name] = {part: decision.score(metric, logits[part], y[part]) for part in logits}

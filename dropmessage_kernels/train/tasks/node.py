@@ -18,6 +18,7 @@ from ..data.record import NodeData, Split
 from ..data.types import typed
 from ..model.adjacency import Adjacency
 from ..model.ranges import infer
+from ..report import listed
 from .decision import Decision, decide
 from .metrics import finite
 from .task import Task, node_rates, part_names, whole_features, whole_graph
@@ -33,14 +34,17 @@ class Classification(Task):
         for part, index in self.split._asdict().items():
             if len(index) == 0:
                 raise ValueError(f"the split has no labelled node in {part}")
-        held_out = torch.cat(self.split[1:]) if data.held_out is None else data.held_out
+        self.held_out = torch.cat(self.split[1:]) if data.held_out is None else data.held_out
         train = data.with_edges(*data.earlier["train"]) if data.earlier else data
-        self.seen = dict.fromkeys(Split._fields, train := train.fitted(held_out, config))
+        self.seen = dict.fromkeys(Split._fields, train := train.fitted(self.held_out, config))
         if data.earlier:
             self.seen["val"] = train.with_edges(*data.earlier["val"])
             self.seen["test"] = train.with_edges(data.edge_index, data.edge_weight)
         self.data, self.rate = self.seen["test"], node_rates(train, config)
         counts = data.y[self.split.train].bincount(minlength=self.outputs).double()
+        if counts.count_nonzero() < 2:
+            lacking = listed(name for name, n in zip(data.classes, counts, strict=True) if not n)
+            raise ValueError(f"the split has no node of the class {lacking} in train")
         self.positive = int(counts[-1] <= counts[0])  # of two classes, the rarer
         weight = 1 / counts.clamp(min=1) if config.class_weights else torch.ones_like(counts)
         self.class_weight = (weight / (weight * counts).sum()).to(config.device)
@@ -116,10 +120,8 @@ class NodeTask(Classification):
 
     def __init__(self, data: NodeData, config: Config, seed: int) -> None:
         super().__init__(data, config, seed)
-        bounds, device = (
-            balanced_bounds(data.edge_index[1].bincount(minlength=data.nodes), ranks.count()),
-            config.device,
-        )
+        device, degrees = config.device, data.edge_index[1].bincount(minlength=data.nodes)
+        bounds = balanced_bounds(degrees, ranks.count())
         start, stop = bounds[ranks.rank() : ranks.rank() + 2]
 
         def inputs(data: NodeData) -> tuple[Any, Any]:
@@ -136,6 +138,14 @@ class NodeTask(Classification):
             self.rate = self.rate[self.graph.sources]
         self.y = data.y[start:stop].to(device)
         self.own = Split(*((i[(i >= start) & (i < stop)] - start).to(device) for i in self.split))
+        self._is_seen = torch.ones(data.nodes, dtype=torch.bool).index_fill(0, self.held_out, False)
+        self._is_seen = self._is_seen[start:stop].to(device)
+
+    def prepare(self, model: Any) -> None:
+        super().prepare(model)
+        if self.data.family == "tables" and self.config.reader > 2:  # the paper's count all rows
+            for norm in model.norms:
+                norm.rows = self._is_seen.nonzero().flatten()
 
     def losses(self, model: Any) -> Iterator[Tensor]:
         yield self.loss_of(model(self.x, self.graph)[self.own.train], self.y[self.own.train])

@@ -1,0 +1,1 @@
+"""What keeps the models, checkpoints and pickles of earlier releases working."""
