@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload as OpOverload
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
@@ -251,3 +252,19 @@ def is_asked_for(node: Any) -> bool:
         return _C._will_engine_execute_node(node)
     except RuntimeError:  # which is its answer for a leaf among the inputs of `autograd.grad`
         return True
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """torch's own, into simpler operations of ATen and of prims."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+@contextlib.contextmanager
+def on_fake_tensors() -> Iterator[None]:
+    """New tensors have no memory, and autograd stays in this thread whatever their device."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode(), torch.autograd.set_multithreading_enabled(False):
+        yield

@@ -95,6 +95,11 @@ def poisoned_outputs(monkeypatch):
         monkeypatch.setattr(f"dropmessage_kernels.ops.{module}.empty", poisoned)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_kernel_cache(tmp_path_factory):
+    os.environ.setdefault("DROPMESSAGE_CACHE", str(tmp_path_factory.mktemp("kernels")))
+
+
 @pytest.fixture
 def tiny_tiles():
     """Of a few edges. No graph is then small enough to be built as one tile."""

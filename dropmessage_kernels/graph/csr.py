@@ -52,6 +52,7 @@ class Csr:
         self.longest, self.has_gaps, self.fence = longest, has_gaps, fence
         self.work_lists: dict[int, WorkList] = {}
         self.row_order = RowOrder()
+        self.rows_of_slots: dict[None, Tensor] = {}  # int32 [slots], once a kernel has needed it
         self._source_ids: dict[bool, Ids] = {}
 
     def degree(self) -> Tensor:

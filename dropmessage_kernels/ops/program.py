@@ -1,56 +1,39 @@
-"""A program of row-wise steps, run in tiles. It is text, so a registered op can take it.
+"""A program of row-wise steps and sinks. It is text, so a registered op can take it.
 
 The text is JSON. Among arguments, `{"input": n}` and `{"step": n}` stand for the rows of an input
-and the result of a step, and `{"dtype": name}` for a dtype.
+and the result of a step, and `{"dtype": name}` for a dtype. A program runs as one Job, after
+another for the guides of its sinks if they have any.
 """
 
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.interface import Call, real_dtype
+from .. import generated
+from ..backends.interface import Call
+from ..generated.job import Job, Rows, Run, Tensors
 from ..graph.edges import Edges
 from ..graph.plan import Plan
-from ..graph.tiles import Tile, tiles_of
 from ..mask import KEEP_ALL, Mask
-from ..torch_internals import autograd_in_a_kernel, is_eager
-from . import sinks, traced
+from ..torch_internals import autograd_in_a_kernel, is_eager, without_modes
+from . import jobs, sinks, traced
 from .rowwise import OPERATIONS
-from .tiles import InTiles, Job, Result, Tensors, backward_of, tile_bytes
+from .sinks import Part, Sink
 
-
-class Sink(NamedTuple):
-    how: str  # "edges", "moments" or one of sinks.PARTS
-    values: list[Any]
-    mask: list[Any]  # the fields of a Mask, or none
-    columns: list[int]
-    dtype: torch.dtype
-
-    def result(self, plan: Plan) -> Result:
-        if self.how == "moments":
-            return Result("shared", (2, *self.columns), real_dtype(self.dtype))
-        kind, rows = ("edge", plan.positions) if self.how == "edges" else ("row", plan.targets)
-        return Result(kind, (rows, *self.columns), self.dtype)
-
-    def results_in_tiles(self, plan: Plan, tiles: int) -> list[Result]:
-        kind, shape, dtype = self.result(plan)
-        if self.how == "moments":
-            return [Result("tile", (tiles, *shape), dtype)]
-        of_pieces = Result("tile", (tiles, *self.columns), real_dtype(dtype))
-        return [Result(kind, shape, dtype), *[of_pieces] * sinks.PARTS.get(self.how, 0)]
+_THRESHOLD, _STEP = 2, 4  # among the arguments of a "drop": the rows, and the fields of a Mask
 
 
 class Program(NamedTuple):
-    inputs: list[str]  # their kinds, as in a Job
-    steps: list[Any]  # each an operation's name, its arguments and its keywords
     sinks: list[Sink]
-    row_bytes: int  # of the widest value
-    autocast: torch.dtype | None
+    guides: list[Part]
+    parts: list[Part]
+    survey: Job  # finds the guides
+    main: Job  # takes the inputs and the guides, and finds the parts
 
 
 class _Value(int):
@@ -58,74 +41,86 @@ class _Value(int):
 
 
 def _decode(found: dict[str, Any]) -> Any:
-    """The inputs come last among a tile's values, in reverse."""
+    """The inputs come last among a function's values, in reverse."""
     ((key, value),) = found.items()
     return getattr(torch, value) if key == "dtype" else _Value(value if key == "step" else ~value)
 
 
-@functools.lru_cache(256)
-def read_program(text: str) -> Program:
-    inputs, steps, ends, *rest = json.loads(text, object_hook=_decode)
-    steps = [(name, arguments, dict(keywords)) for name, arguments, keywords in steps]
-    return Program(inputs, steps, [Sink(*sink) for sink in ends], *rest)
+@functools.lru_cache(1024)
+def _read(text: str) -> tuple[Program, tuple[int, ...]]:
+    """Makes each sink's mask a step, and takes the masks' numbers out of the text. So every rate
+    has the same Program."""
+    kinds, steps, ends, *rest = json.loads(text)
+    for _, values, mask, *_ in ends:
+        if mask and mask[0] is not None:
+            step, plain = ["drop", [values[0], *mask], []], values[0]
+            steps += [step] * (step not in steps)
+            values[:] = [{"step": steps.index(step)} if v == plain else v for v in values]
+    numbers = []
+    for arguments in (arguments for name, arguments, _ in steps if name == "drop"):
+        for place in (_THRESHOLD, _STEP):
+            numbers.append(arguments[place])
+            arguments[place] = len(numbers) - 1
+    unmasked = [[how, values, *typed] for how, values, _, *typed in ends]
+    return _program(json.dumps([kinds, steps, unmasked, *rest])), tuple(numbers)
 
 
-def _run_tile(program: Program, backend: str, tile: Tile, inputs: Tensors) -> Tensors:
-    values: list[Any] = [*[None] * len(program.steps), *reversed(inputs)]
-    device = tile.source.device.type
+@functools.lru_cache(1024)
+def _program(text: str) -> Program:
+    kinds, steps, ends, row_bytes, autocast = json.loads(text, object_hook=_decode)
+    own = [Sink(how, tuple(values), tuple(columns), dtype) for how, values, columns, dtype in ends]
+    parts = list(dict.fromkeys(part for sink in own for part in sinks.parts_of(sink)))
+    guides = list(dict.fromkeys(part.guide for part in parts if part.guide))
 
-    def given(arguments: list[Any]) -> list[Any]:
-        return [values[a] if type(a) is _Value else a for a in arguments]
+    def function(wanted: list[Part], rows: Rows, tensors: Tensors) -> Tensors:
+        values = _take_steps(steps, autocast, rows, tensors[: len(kinds)])
+        found = dict(zip(guides, tensors[len(kinds) :], strict=False))
+        return [
+            term(*[values[number] for number in numbers], *([found[guide]] if guide else []))
+            for term, numbers, _, guide in wanted
+        ]
 
-    with torch.autocast(device, program.autocast, program.autocast is not None, False):
-        for place, (name, arguments, keywords) in enumerate(program.steps):
+    def job(wanted: list[Part], given: list[Part]) -> Job:
+        inputs = (*kinds, *(guide.result.kind for guide in given))
+        results = tuple(part.result for part in wanted)
+        return Job(functools.partial(function, wanted), inputs, results, row_bytes)
+
+    return Program(own, guides, parts, job(guides, []), job(parts, guides))
+
+
+def _take_steps(
+    steps: list[Any], autocast: torch.dtype | None, rows: Rows, inputs: Tensors
+) -> list[Any]:
+    values: list[Any] = [*[None] * len(steps), *reversed(inputs)]
+    with torch.autocast(rows.position.device.type, autocast, autocast is not None, False):
+        for place, (name, arguments, keywords) in enumerate(steps):
+            given = [values[a] if type(a) is _Value else a for a in arguments]
             if name == "drop":
-                rows, *mask = given(arguments)
-                values[place] = sinks.send_rows(Call(tile.to_itself, Mask(*mask), backend), rows)
+                for field in (_THRESHOLD, _STEP):
+                    given[field] = rows.numbers[given[field]]
+                values[place] = rows.drop(given[0], Mask(*given[1:]))
             else:
-                values[place] = OPERATIONS[name](*given(arguments), **keywords)
-
-    results: list[Tensor | None] = []
-    sums = sinks.TileSums(tile, backend)
-    for how, numbers, mask, _, _ in program.sinks:
-        rows = given(numbers)
-        if how not in sinks.PARTS:
-            results.append(rows[0] if how == "edges" else sinks.moments(rows[0]))
-            continue
-        parts = sums.parts(how, rows, Mask(*given(mask)))
-        finished, absent = None if tile.is_piece else sinks.finish(how, parts), [None]
-        results += [finished, *(parts if tile.is_piece else absent * sinks.PARTS[how])]
-    return results
+                values[place] = OPERATIONS[name](*given, **dict(keywords))
+    return values
 
 
-def _with_hubs(how: str, out: Tensor, parts: Sequence[Tensor], tiles: Sequence[Tile]) -> Tensor:
-    runs = [list(run) for _, run in itertools.groupby(tiles, lambda tile: tile.rows.start)]
-    of_runs = zip(runs, *[part.split([len(run) for run in runs]) for part in parts], strict=True)
-    hubs = {
-        run[0].rows.start: sinks.finish(how, sinks.merge(how, pieces))
-        for run, *pieces in of_runs
-        if run[0].is_piece
-    }
-    rows = torch.cat(list(hubs.values())).to(out.dtype)
-    return out.index_copy_(0, torch.tensor(list(hubs), device=out.device), rows)
-
-
-def _run(program: Program, for_values: bool, call: Call, inputs: Tensors) -> list[Tensor]:
-    """Without `for_values` only the results' derivatives are right, which spares a pass."""
-    most = tile_bytes(call.plan.edges.edge_index.device) // program.row_bytes
-    tiles = tiles_of(call.plan, most)
-    results = [sink.results_in_tiles(call.plan, len(tiles)) for sink in program.sinks]
-    function = functools.partial(_run_tile, program, call.backend)
-    job = Job(function, program.inputs, [*itertools.chain(*results)], tiles, call.backend)
-    pieces = [tile for tile in tiles if tile.is_piece]
-    whole = for_values or any(sink.how == "moments" for sink in program.sinks)
-    found, outs = iter(InTiles.apply(job, tiles if whole else pieces, *inputs)), []
-    for (how, *_), own in zip(program.sinks, results, strict=True):
-        out, *parts = itertools.islice(found, len(own))
-        if how == "moments":
-            out = sinks.merge_moments(out, tiles)
-        outs.append(_with_hubs(how, out, parts, tiles) if parts and pieces else out)
-    return outs
+def _run(
+    program: Program, run_job: Callable[[bool, Tensors], Any], edges: int, inputs: list[Tensor]
+) -> list[Tensor]:
+    """`run_job` takes whether the Job is the survey, and its inputs."""
+    guides: dict[Part | None, Tensor] = {}
+    if program.guides:
+        found = zip(
+            program.guides, run_job(True, [tensor.detach() for tensor in inputs]), strict=False
+        )
+        guides = {guide: sinks.as_guide(tensor, guide, edges) for guide, tensor in found}
+        del found  # with the notes
+    parts = dict(zip(program.parts, run_job(False, [*inputs, *guides.values()]), strict=False))
+    of_sinks = [(sink, sinks.parts_of(sink)) for sink in program.sinks]
+    return [
+        sinks.finish(sink, [parts[part] for part in own], guides.get(own[0].guide), edges)
+        for sink, own in of_sinks
+    ]
 
 
 def _wanted(derivatives: str) -> list[list[bool]]:
@@ -133,48 +128,92 @@ def _wanted(derivatives: str) -> list[list[bool]]:
     return [[digit == "1" for digit in word] for word in derivatives.split()]
 
 
-def _fake(text: str, derivatives: str, tensors: list[Tensor], *graph: Any) -> list[Tensor]:
+def _job(text: str, is_survey: bool) -> Job:
+    program = _read(text)[0]
+    return program.survey if is_survey else program.main
+
+
+def _fake(
+    text: str, is_survey: bool, derivatives: str, tensors: list[Tensor], *graph: Any
+) -> list[Tensor]:
     if derivatives:
         wanted = itertools.compress(tensors, _wanted(derivatives)[-1])
         return [tensor.new_empty(tensor.shape) for tensor in wanted]
-    results = [sink.result(traced.unflatten(graph)[0].plan) for sink in read_program(text).sinks]
-    return [graph[0].new_empty(shape, dtype=dtype) for _, shape, dtype in results]
+    plan, results = traced.unflatten(graph)[0].plan, _job(text, is_survey).results
+    outputs = [*results, *(note for result in results for note in result.notes())]
+    return [graph[0].new_empty(typed.shape(plan), dtype=typed.dtype) for typed in outputs]
 
 
-def _kernel(text: str, derivatives: str, tensors: list[Tensor], *graph: Any) -> list[Tensor]:
-    function: Any = functools.partial(_run, read_program(text), not derivatives)
+def _kernel(
+    text: str, is_survey: bool, derivatives: str, tensors: list[Tensor], *graph: Any
+) -> list[Tensor]:
+    job, (plan, _, backend) = _job(text, is_survey), traced.unflatten(graph, resolve=True)[0]
     for wanted in _wanted(derivatives):
-        function = backward_of(function, wanted)
+        job = jobs.derivative_for(job, tensors[: len(wanted)], wanted)
     with autograd_in_a_kernel(), torch.no_grad():
-        found = function(traced.unflatten(graph, resolve=True)[0], tensors)
-    blanks = _fake(text, derivatives, tensors, *graph) if None in found else found
+        found = jobs.execute(job, Run(plan, backend, _read(text)[1]), tensors)
+    if len(present := [t for t in found if t is not None]) == len(found):
+        return present
+    blanks = _fake(text, is_survey, derivatives, tensors, *graph)
     return [blank.zero_() if t is None else t for t, blank in zip(found, blanks, strict=True)]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.text, ctx.derivatives, tensors, *ctx.graph = inputs
-    ctx.save_for_backward(*tensors)
+def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    ctx.text, ctx.is_survey, ctx.derivatives, tensors, *ctx.graph = inputs
+    job = None if ctx.derivatives else _job(ctx.text, ctx.is_survey)
+    ctx.results = len(job.results if job else output)
+    ctx.save_for_backward(*tensors, *(jobs.kept_of(job, output) if job else ()))
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    wanted = ctx.needs_input_grad[2]
+    wanted, saved = ctx.needs_input_grad[3], ctx.saved_tensors
     derivatives = f"{ctx.derivatives} {''.join(str(int(needed)) for needed in wanted)}"
-    found = iter(_op(ctx.text, derivatives, [*ctx.saved_tensors, *grads], *ctx.graph))
+    tensors = [
+        *saved[: len(wanted)],
+        *(t.detach() for t in saved[len(wanted) :]),
+        *grads[: ctx.results],
+    ]
+    found = iter(_job_op(ctx.text, ctx.is_survey, derivatives, tensors, *ctx.graph))
     of_tensors = [next(found) if needed else None for needed in wanted]
-    return None, None, of_tensors, *[None] * len(ctx.graph)
+    return None, None, None, of_tensors, *[None] * len(ctx.graph)
 
 
-_op = traced.define(
-    f"in_tiles(str program, str derivatives, Tensor[] tensors, {traced.RAW}) -> Tensor[]",
+def _in_jobs(text: str, tensors: list[Tensor], *graph: Any) -> list[Tensor]:
+    def run_job(is_survey: bool, inputs: Tensors) -> Tensors:
+        return _job_op(text, is_survey, "", inputs, *graph)
+
+    return _run(_read(text)[0], run_job, traced.unflatten(graph)[0].plan.positions, tensors)
+
+
+_job_op = traced.define(
+    f"job(str text, bool is_survey, str derivatives, Tensor[] tensors, {traced.RAW}) -> Tensor[]",
     _kernel,
     _fake,
     derivative=(_save, _backward),
 )
+traced.define_composite(f"program(str text, Tensor[] tensors, {traced.RAW}) -> Tensor[]", _in_jobs)
 
 
 def run_program(text: str, plan: Plan, backend: str, inputs: list[Tensor]) -> list[Tensor]:
     """One result for each sink."""
-    call = Call(plan, KEEP_ALL, backend)
-    if is_eager(*inputs) and type(plan.edges) is Edges:
-        return _run(read_program(text), True, call, inputs)
-    return torch.ops.dropmessage.in_tiles.default(text, "", inputs, *traced.flatten(call))
+    if not (is_eager(*inputs) and type(plan.edges) is Edges):
+        graph = traced.flatten(Call(plan, KEEP_ALL, backend))
+        return torch.ops.dropmessage.program.default(text, inputs, *graph)
+    program, numbers = _read(text)
+
+    def run_job(is_survey: bool, tensors: Tensors) -> Tensors:
+        return jobs.Differentiable.apply(
+            _job(text, is_survey), Run(plan, backend, numbers), *tensors
+        )
+
+    with without_modes():
+        return _run(program, run_job, plan.positions, inputs)
+
+
+def why_in_tiles(text: str, plan: Plan, backend: str, inputs: list[Tensor]) -> str | None:
+    """Why `run_program` would take torch's tiles, or None if it runs generated kernels. A graph
+    that is too small to compile for gets the answer of a larger one."""
+    program, numbers = _read(text)
+    given = jobs.signature(program.survey, inputs)
+    guides = tuple(guide.result._replace(how="sum") for guide in program.guides)
+    return generated.why_not(program.main, Run(plan, backend, numbers), (*given, *guides))

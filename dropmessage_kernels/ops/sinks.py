@@ -1,113 +1,133 @@
-"""Where a tile's values end: at their edges, reduced by target, or in statistics of all edges.
+"""Where a program's values end: at their edges, reduced by target, or in statistics of all edges.
 
-A reduction has parts. A tile of whole targets finishes them at once. The parts of a hub's pieces
-are merged first.
+A Job knows only sums and extrema. Every other sink is finished on the nodes from a few of those,
+its parts.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends.interface import Call, real_dtype
-from ..graph.tiles import Tile
-from ..mask import KEEP_ALL, Mask
+from ..generated.job import EXTREMA, Typed
 from .message import reduce_messages
 
-PARTS = {
-    "sum": 1, "mean": 1, "var": 2, "std": 2, "softmax": 3,
-    "max": 1, "min": 1,  # a tie's gradient goes to the earliest edge
-    "amax": 2, "amin": 2,  # it is shared, as in torch's scatter
-}  # fmt: skip
 MASKING = ("sum", "mean", "max", "min")
-"""These draw a mask as they reduce."""
+"""The kernels that are written by hand draw a mask as they reduce these."""
 _LEAST_VARIANCE = 1e-5  # PyG's
 
 
 def send_rows(call: Call, rows: Tensor, reduce: str = "sum") -> Tensor:
-    """`reduce_messages` for rows of any shape, and the names of PARTS."""
+    """`reduce_messages` for rows of any shape, and also "amax" and "amin"."""
     flat = rows if rows.dim() == 2 else rows.reshape(len(rows), math.prod(rows.shape[1:]))
     out = reduce_messages(call, flat, None, reduce.removeprefix("a"), reduce[0] == "a")
     return out if flat is rows else out.view(out.shape[0], *rows.shape[1:])
 
 
-class TileSums:
-    """The parts of one tile. Reductions that need the same mean share it."""
-
-    def __init__(self, tile: Tile, backend: str) -> None:
-        self.tile, self.backend = tile, backend
-        self._means: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def _send(self, rows: Tensor, reduce: str = "sum", mask: Mask = KEEP_ALL) -> Tensor:
-        return send_rows(Call(self.tile.to_targets, mask, self.backend), rows, reduce)
-
-    def _mean(self, rows: Tensor, mask: Mask = KEEP_ALL) -> Tensor:
-        if mask.seed is not None:
-            rows = send_rows(Call(self.tile.to_itself, mask, self.backend), rows)
-        if id(rows) not in self._means:
-            degree = self.tile.ptr.diff().clamp_(min=1).view(-1, *[1] * (rows.dim() - 1))
-            mean = self._send(rows) / degree.to(real_dtype(rows.dtype))
-            self._means[id(rows)] = rows, mean.to(rows.dtype)
-        return self._means[id(rows)][1]
-
-    def parts(self, how: str, values: Sequence[Tensor], mask: Mask) -> list[Tensor]:
-        """The second value is what a variance squares, or the scores of a softmax."""
-        x = values[0]
-        if how == "mean":
-            return [self._mean(x, mask)]
-        if how in ("var", "std"):
-            return [self._mean(x), self._mean(values[1] * values[1])]
-        if how == "softmax":
-            peak = self._send(values[1].detach(), "max")
-            share = (values[1] - peak.index_select(0, self.tile.to_targets.edges.target)).exp_()
-            return [self._send(x * share), self._send(share), peak]
-        if how in ("amax", "amin") and self.tile.is_piece:
-            peak = getattr(x, how)(0, keepdim=True)
-            return [peak, (x == peak).sum(0, keepdim=True).float()]
-        return [self._send(x, how, mask)]
+class Sink(NamedTuple):
+    how: str  # "edges", "moments", "sum", "mean", "var", "std", "softmax" or one of EXTREMA
+    values: tuple[int, ...]  # the second is what a variance squares, or the scores of a softmax
+    columns: tuple[int, ...]
+    dtype: torch.dtype
 
 
-def merge(how: str, parts: Sequence[Tensor]) -> list[Tensor]:
-    """Each part has a row for each piece of one hub. Returns the hub's parts, of one row."""
-    if how in ("max", "min"):
-        return [getattr(parts[0], how)(0, keepdim=True).values]
-    if how in ("amax", "amin"):
-        peaks, fixed = parts[0], parts[0].detach()
-        peak = getattr(fixed, how)(0, keepdim=True)
-        ties = parts[1].detach() * (fixed == peak)
-        share = ties / (ties.sum(0) + (peak == 0)).clamp(min=1)  # torch counts a zero to start from
-        zeros = (peaks - fixed).where(fixed.isfinite(), 0)
-        return [peak + (zeros * share).sum(0).to(peak.dtype)]
+class Part(NamedTuple):
+    """`term` takes the values, and then the result of its guide, from an earlier pass."""
+
+    term: Callable[..., Tensor]
+    values: tuple[int, ...]
+    result: Typed
+    guide: "Part | None" = None
+
+
+def _real(x: Tensor) -> Tensor:
+    return x.to(real_dtype(x.dtype))
+
+
+def _itself(x: Tensor) -> Tensor:
+    return x
+
+
+def _one(x: Tensor) -> Tensor:
+    return x.new_ones(len(x), dtype=real_dtype(x.dtype))
+
+
+def _square(x: Tensor) -> Tensor:
+    return _real(x) * _real(x)
+
+
+def _score(x: Tensor, score: Tensor) -> Tensor:
+    return _real(score).expand_as(x)
+
+
+def _share(x: Tensor, score: Tensor, peak: Tensor) -> Tensor:
+    return (_real(score) - peak).exp()
+
+
+def _weighted(x: Tensor, score: Tensor, peak: Tensor) -> Tensor:
+    return _real(x) * _share(x, score, peak)
+
+
+def _deviation(x: Tensor, mean: Tensor) -> Tensor:
+    return _real(x) - mean
+
+
+def _squared_deviation(x: Tensor, mean: Tensor) -> Tensor:
+    return _square(_deviation(x, mean))
+
+
+def _summed(term: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A shared result is the sum over the rows that a function was given."""
+    return lambda *values: term(*values).sum(0)
+
+
+_TOTAL, _DEVIATIONS = _summed(_real), _summed(_deviation)
+_SQUARED_DEVIATIONS = _summed(_squared_deviation)
+
+
+def parts_of(sink: Sink) -> list[Part]:
+    how, values, columns, dtype = sink
+    first, by_target = values[:1], Typed("target", columns, real_dtype(dtype))
+    if how == "edges":
+        return [Part(_itself, first, Typed("edge", columns, dtype))]
+    if how == "sum" or how in EXTREMA:
+        return [Part(_itself, first, Typed("target", columns, dtype, how))]
     if how == "softmax":
-        factor = (parts[2] - parts[2].amax(0)).detach().exp()
-        parts = [parts[0] * factor, parts[1] * factor]
-    return [part.sum(0, keepdim=True) for part in parts]
+        peak = Part(_score, values, by_target._replace(how="max"))
+        return [Part(term, values, by_target, peak) for term in (_weighted, _share)]
+    if how == "moments":  # no square of a raw value is taken, so an offset costs no digits
+        total = Part(_TOTAL, first, by_target._replace(kind="shared"))
+        return [
+            Part(term, first, total.result, total) for term in (_DEVIATIONS, _SQUARED_DEVIATIONS)
+        ]
+    parts = [Part(_one, first, by_target._replace(columns=())), Part(_real, first, by_target)]
+    return parts if how == "mean" else [*parts, Part(_square, values[1:], by_target)]
 
 
-def finish(how: str, parts: Sequence[Tensor]) -> Tensor:
-    if how == "softmax":
-        return parts[0] / (parts[1] + (parts[1] == 0))
-    if how not in ("var", "std"):
+def as_guide(found: Tensor, part: Part, edges: int) -> Tensor:
+    """A constant: neither a softmax nor the moments depend on where they count from."""
+    return found / edges if part.result.kind == "shared" else found
+
+
+def finish(sink: Sink, parts: Sequence[Tensor], guide: Tensor | None, edges: int) -> Tensor:
+    """The moments are `[2, ...]`: the mean and the variance."""
+    if len(parts) == 1:
         return parts[0]
-    variance = parts[1] - parts[0] * parts[0]
-    if how == "var":
-        return variance
+    if sink.how == "softmax":
+        return (parts[0] / (parts[1] + (parts[1] == 0))).to(sink.dtype)
+    if sink.how == "moments":
+        assert guide is not None
+        error, squares = parts[0] / edges, parts[1] / edges
+        return torch.stack([guide + error, (squares - error * error).clamp(min=0)])
+    degree = parts[0].detach().clamp(min=1).view(-1, *[1] * len(sink.columns))
+    mean = parts[1] / degree
+    if sink.how == "mean":
+        return mean.to(sink.dtype)
+    variance = parts[2] / degree - mean * mean
+    if sink.how == "var":
+        return variance.to(sink.dtype)
     deviation = variance.clamp(min=_LEAST_VARIANCE).sqrt()
-    return deviation.masked_fill(deviation <= math.sqrt(_LEAST_VARIANCE), 0)
-
-
-def moments(x: Tensor) -> Tensor:
-    """`[1, 2, ...]`: the mean and the variance of a tile's rows."""
-    x = x.to(real_dtype(x.dtype))
-    mean = x.mean(0, keepdim=True)
-    return torch.stack([mean, (x - mean).square().mean(0, keepdim=True)], 1)
-
-
-def merge_moments(of_tiles: Tensor, tiles: Sequence[Tile]) -> Tensor:
-    """`[2, ...]`, of all rows. No square of a raw value is taken, so an offset costs no digits."""
-    means, variances = of_tiles.unbind(1)
-    edges = means.new_tensor([tile.edges for tile in tiles]).view(-1, *[1] * (means.dim() - 1))
-    share, first = edges / edges.sum(), means[0].detach()
-    mean = first + (share * (means - first)).sum(0)
-    return torch.stack([mean, (share * (variances + (means - mean).square())).sum(0)])
+    return deviation.masked_fill(deviation <= math.sqrt(_LEAST_VARIANCE), 0).to(sink.dtype)

@@ -1,7 +1,7 @@
-"""Runs a function of edges one tile at a time, and keeps nothing of a tile for backward.
+"""Runs a Job with torch's own operations, one tile of edges at a time.
 
-A tensor's kind says which of its rows a tile has. Taking those rows and adding to them are each
-other's transposes, so the derivative of a function in tiles is a function in tiles, to any order.
+This is the reference for generated kernels, and the way for small graphs and for whatever has no
+primitive.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Call, real_dtype
-from ..graph.tiles import Tile
+from ..generated.job import EXTREMA, NO_WINNER, SHARING_TIES, Job, Run, Tensors, Typed
+from ..graph.plan import Plan
+from ..graph.tiles import Tile, tiles_of
 from ..library import empty
-from ..mask import KEEP_ALL
-from ..torch_internals import for_each_sample, without_modes
-from .linear import gather_reduce
+from ..mask import KEEP_ALL, Mask
+from .dispatch import run as run_primitive
+from .sinks import send_rows
 
 CPU_TILE_BYTES = 2 << 20
 """A few values of this size stay in the cache, and one takes longer than the call that makes it."""
@@ -54,58 +56,92 @@ def tile_bytes(device: torch.device) -> int:
     return _chosen[0] or (CPU_TILE_BYTES if device.type == "cpu" else GPU_TILE_BYTES)
 
 
-Tensors = Sequence[Any]  # None where a tensor is absent
+class _TileRows(NamedTuple):
+    """The Rows of a tile."""
 
-
-class Result(NamedTuple):
-    kind: str
-    shape: Sequence[int]
-    dtype: torch.dtype
-
-
-class Job(NamedTuple):
-    """A tile has these rows of a tensor of each kind:
-
-    - "source", "target", "edge": one for each of its edges
-    - "row": one for each of its targets
-    - "tile": one, at its number
-    - "shared": the whole tensor
-    """
-
-    function: Callable[[Tile, Tensors], Tensors]
-    inputs: Sequence[str]  # their kinds
-    results: Sequence[Result]
-    tiles: Sequence[Tile]
+    tile: Tile
     backend: str
-    is_derivative: bool = False  # then a result that nothing reaches is None
+    numbers: Sequence[int]
+
+    @property
+    def position(self) -> Tensor:
+        return self.tile.position
+
+    def drop(self, rows: Tensor, mask: Mask) -> Tensor:
+        return send_rows(Call(self.tile.to_itself, mask, self.backend), rows)
+
+    def is_again(self, rows: Tensor, earlier: Tensor) -> Tensor:
+        return rows == earlier
 
 
 def _take(kind: str, tensor: Tensor, tile: Tile) -> Tensor:
     if kind == "target":
         return tensor[tile.rows].index_select(0, tile.to_targets.edges.target)
-    if kind in ("source", "edge"):
-        return tensor.index_select(0, tile.source if kind == "source" else tile.position)
-    if kind == "tile":
-        return tensor[tile.number : tile.number + 1]
-    return tensor[tile.rows] if kind == "row" else tensor
+    if kind == "shared":
+        return tensor
+    return tensor.index_select(0, tile.source if kind == "source" else tile.position)
 
 
 def _add(kind: str, total: Tensor, part: Tensor, tile: Tile, backend: str) -> None:
     part = part.to(total.dtype)
     if kind == "target":
-        call, rows = (
-            Call(tile.to_targets, KEEP_ALL, backend),
-            part.reshape(tile.edges, part[0].numel()),
-        )
-        total[tile.rows].flatten().add_(gather_reduce(call, rows).flatten())
+        total[tile.rows] += send_rows(Call(tile.to_targets, KEEP_ALL, backend), part)
     elif kind == "edge":
         total.index_copy_(0, tile.position.long(), part)
-    elif kind != "source":
-        _take(kind, total, tile).add_(part)
+    elif kind == "shared":
+        total.add_(part)
     elif total.is_cpu:  # each device has one way that sorts, and one with atomics
         total.index_add_(0, tile.source.long(), part)
     else:
         total.index_put_((tile.source,), part, accumulate=True)
+
+
+def _add_extremum(how: str, totals: list[Tensor], part: Tensor, tile: Tile, backend: str) -> None:
+    """`totals` are the result and its notes. An earlier piece of a hub keeps a tie."""
+    call, part = Call(tile.to_targets, KEEP_ALL, backend), part.reshape(tile.edges, part[0].numel())
+    is_largest = how in ("max", "amax")
+    best, winner = run_primitive(
+        "gather_extremum", part, None, "max" if is_largest else "min", False, call
+    )
+    found = [best, tile.position[winner].where(winner >= 0, NO_WINNER)]
+    if how in SHARING_TIES:
+        is_tied = part == best.index_select(0, tile.to_targets.edges.target)
+        found.append(send_rows(call, is_tied.float()).int())
+    olds = [total[tile.rows].view(best.shape) for total in totals]
+    if tile.is_piece:
+        old, holder, *ties = olds
+        stays = (holder >= 0) & (old.isnan() | (best <= old if is_largest else best >= old))
+        kept = [old, holder, *(count + found[2] * (best == old) for count in ties)]
+        found = [a.where(stays, b) for a, b in zip(kept, found, strict=True)]
+    for old, new in zip(olds, found, strict=True):
+        old.copy_(new)
+
+
+def _blank(like: Tensor, result: Typed, plan: Plan) -> list[Tensor]:
+    is_sum = result.kind != "edge" and result.how == "sum"
+    total = empty(like, result.shape(plan), real_dtype(result.dtype) if is_sum else result.dtype)
+    notes = [empty(like, total.shape, note.dtype).fill_(NO_WINNER) for note in result.notes()]
+    return [total.zero_(), *notes]
+
+
+def run_in_tiles(job: Job, run: Run, inputs: Tensors) -> Tensors:
+    like = run.plan.edges.edge_index
+    tiles = tiles_of(run.plan, tile_bytes(like.device) // job.row_bytes)
+    totals = [_blank(like, result, run.plan) for result in job.results]
+    is_reached = [not tiles] * len(totals)
+    for tile in tiles:
+        pairs = zip(job.inputs, inputs, strict=True)
+        taken = [tensor if tensor is None else _take(kind, tensor, tile) for kind, tensor in pairs]
+        parts = job.function(_TileRows(tile, run.backend, run.numbers), taken)
+        for place, (result, part) in enumerate(zip(job.results, parts, strict=True)):
+            if part is not None and result.how in EXTREMA:
+                _add_extremum(result.how, totals[place], part, tile, run.backend)
+            elif part is not None:
+                _add(result.kind, totals[place][0], part, tile, run.backend)
+            is_reached[place] |= part is not None
+    found = zip(totals, job.results, is_reached, strict=True)
+    results = [own[0].to(result.dtype) if reached else None for own, result, reached in found]
+    return [*results, *(note for own in totals for note in own[1:])]
 
 
 def backward_of(function: Callable[..., Tensors], wanted: Sequence[bool]) -> Callable[..., Tensors]:
@@ -125,49 +161,8 @@ def backward_of(function: Callable[..., Tensors], wanted: Sequence[bool]) -> Cal
         used = [(r, g) for r, g in pairs if r is not None and g is not None and r.requires_grad]
         if not used:
             return [None] * len(places)
-        (results, grads), leaves = zip(*used, strict=True), [inputs[place] for place in places]
+        results, grads = zip(*used, strict=True)
+        leaves = [leaf for place in places if (leaf := inputs[place]) is not None]
         return torch.autograd.grad(results, leaves, grads, create_graph=again, allow_unused=True)
 
     return backward
-
-
-class InTiles(torch.autograd.Function):
-    """Takes a Job, the tiles whose results are needed, and the Job's inputs."""
-
-    @staticmethod
-    def forward(ctx: Any, job: Job, tiles: Sequence[Tile], *inputs: Any) -> Tensors:
-        ctx.job = job
-        ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)
-        with without_modes():
-            like, totals = next(tensor for tensor in inputs if tensor is not None), []
-            for kind, shape, dtype in job.results:
-                sums = kind in ("source", "target", "shared")
-                totals.append(empty(like, shape, real_dtype(dtype) if sums else dtype).zero_())
-            is_reached = [not (job.is_derivative and tiles)] * len(totals)
-            for tile in tiles:
-                pairs = zip(job.inputs, inputs, strict=True)
-                parts = job.function(
-                    tile, [t if t is None else _take(k, t, tile) for k, t in pairs]
-                )
-                for place, (result, part) in enumerate(zip(job.results, parts, strict=True)):
-                    if part is not None:
-                        _add(result.kind, totals[place], part, tile, job.backend)
-                        is_reached[place] = True
-            found = zip(totals, job.results, is_reached, strict=True)
-            return tuple(t.to(result.dtype) if reached else None for t, result, reached in found)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        job, inputs, wanted = ctx.job, ctx.saved_tensors, ctx.needs_input_grad[2:]
-        described = zip(job.inputs, inputs, wanted, strict=True)
-        backward = job._replace(
-            function=backward_of(job.function, wanted),
-            inputs=[*job.inputs, *[result.kind for result in job.results]],
-            results=[Result(kind, t.shape, t.dtype) for kind, t, needed in described if needed],
-            is_derivative=True,
-        )
-        found = iter(
-            for_each_sample(lambda *g: InTiles.apply(backward, job.tiles, *inputs, *g), grads)
-        )
-        return None, None, *[next(found) if needed else None for needed in wanted]

@@ -115,6 +115,12 @@ def define(
     return getattr(getattr(torch.ops.dropmessage, packet), overload or "default")
 
 
+def define_composite(schema: str, function: Callable[..., Any]) -> None:
+    """Registers an op that Dynamo takes as one call, and that later tracers look into."""
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(schema.partition("(")[0], never_compiled(function), "CompositeImplicitAutograd")
+
+
 def _define_overload(
     name: str, schema: str, fake: Callable[..., Any], inputs_of: Callable[..., tuple[Any, ...]]
 ) -> None:

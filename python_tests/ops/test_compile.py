@@ -96,6 +96,7 @@ def test_opcheck(device, monkeypatch, overload):
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, inputs, expected))
 
     names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("dropmessage::")]
+    names = [name for name in names if not name.startswith("dropmessage::program")]  # composite
     registered = {name for name in names if name.endswith(".sorted") == (overload == "sorted")}
     registered = {name for name in registered if device == "cpu" or "sparse" not in name}
     calls = {op: args for op, args in recorder.calls.items() if op.name() in registered}

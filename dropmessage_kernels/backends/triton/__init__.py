@@ -187,7 +187,20 @@ class Triton:
         arguments: tuple[Any, ...],
         **fixed: Any,
     ) -> None:
-        """Starts one thread for each of `lanes`, on the device's current stream."""
+        """Starts one thread for each of `lanes`."""
         options = self._options(fixed["REAL"])
+        self.start(
+            kernel, device, (triton.cdiv(lanes, options["LANES"]),), arguments, fixed | options
+        )
+
+    def start(
+        self,
+        kernel: Any,
+        device: torch.device,
+        grid: tuple[int, ...],
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+    ) -> None:
+        """Any kernel, on the device's current stream."""
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            kernel[(triton.cdiv(lanes, options["LANES"]),)](*arguments, **fixed, **options)
+            kernel[grid](*arguments, **keywords)

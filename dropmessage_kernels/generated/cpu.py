@@ -1,0 +1,47 @@
+"""Generated kernels on the CPU."""
+
+import ctypes
+import struct
+
+import torch
+
+from ..library import CpuLibrary
+from . import cpp, toolchain
+from .launch import Arrays, Chunking, Compiled, Stretch, viewed
+from .schedule import Kernel
+from .values import Limits
+
+LIMITS = Limits(narrow=2, weight_bytes=512 << 10, columns=1 << 14, orders_sums=True)
+"""A matrix of that size stays in the second cache beside a block of edges."""
+CHUNKING = Chunking(cpp.BLOCK_SLOTS, least_slots=1024, least_chunks=32, most_bytes=2 << 20)
+
+_LAUNCH = struct.Struct("6P3qPq")  # template.h's Launch
+
+
+def compile_kernel(kernel: Kernel, library: CpuLibrary) -> Compiled:
+    target = toolchain.TARGETS[library.isa]
+    source = cpp.write(kernel, target)
+    function = toolchain.library_of(source.text, target).dm_generated
+    function.restype = ctypes.c_bool
+
+    def run(arrays: Arrays, stretch: Stretch) -> None:
+        arrays = arrays | {
+            name: viewed(arrays[view.name], view).to(dtype).contiguous()
+            for name, (view, dtype) in source.matrices.items()
+        }
+        addresses = [library.address(arrays[name]) for name in source.arrays]
+        lists = [
+            (ctypes.c_void_p * len(addresses))(*addresses),
+            (ctypes.c_double * len(stretch.reals))(*stretch.reals),
+            (ctypes.c_int64 * len(stretch.integers))(*stretch.integers),
+        ]
+        launch = _LAUNCH.pack(
+            *map(ctypes.addressof, lists),
+            *(library.address(arrays[name]) for name in ("source", "target", "position")),
+            *(stretch.first, stretch.end, stretch.chunk_slots),
+            *(library.parallel, torch.get_num_threads()),
+        )
+        if not function(launch):
+            raise MemoryError("there is no memory for a generated kernel's scratch")
+
+    return Compiled(run)

@@ -1,0 +1,215 @@
+"""Runs a Schedule: allocates what it writes, and takes its passes over the edges."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..graph.csr import Csr
+from ..graph.planner import expand_rows
+from ..graph.streams import is_capturing
+from ..library import empty
+from .job import NO_WINNER, Job, Run, Tensors
+from .schedule import (
+    FAULTS,
+    Kernel,
+    Outer,
+    Pass,
+    Product,
+    Schedule,
+    Sink,
+    companions,
+    piece_of,
+    result_array,
+)
+from .tracing import ID_ARRAYS
+from .values import Array, Strided
+
+Arrays = dict[str, Tensor]
+
+
+class Stretch(NamedTuple):
+    """The slots of one launch, and what it passes by value."""
+
+    first: int
+    end: int
+    chunk_slots: int
+    reals: Sequence[float]
+    integers: Sequence[int]
+
+
+class Compiled(NamedTuple):
+    run: Callable[[Arrays, Stretch], None]
+    chunks_per_total: int = 1  # so many chunks add to one row of a shared sum
+
+
+class Chunking(NamedTuple):
+    """How a back end cuts a launch. The chunks' own rows then take a bounded memory."""
+
+    multiple: int  # of a chunk's slots
+    least_slots: int
+    least_chunks: int  # however much memory they take
+    most_bytes: int  # of the chunks' rows
+
+
+def viewed(tensor: Tensor, view: Strided) -> Tensor:
+    offset = tensor.storage_offset() + view.offset
+    return tensor.as_strided(view.shape, view.strides, offset).to(view.dtype)
+
+
+def _blank(like: Tensor, array: Array, rows: int) -> Tensor:
+    tensor = empty(like, (rows, array.size), array.dtype)
+    if array.kind in ("edge", "tile"):
+        return tensor
+    return tensor.zero_() if array.dtype.is_floating_point else tensor.fill_(NO_WINNER)
+
+
+def _slots(run: Run, by: str, kernels: list[Kernel]) -> tuple[Arrays, list[int]]:
+    """What there is of each slot, in one end's order, and whether its ids have high halves."""
+    edges, is_turned = run.plan.edges, by == "source"
+    key = (run.plan.form, is_turned, False, torch.float32, False)
+    csr: Csr = (edges.directions.get(key) or edges.direction(key)).csr
+    csr.fence.wait()
+    rows = csr.fence.keep(csr.rows_of_slots, None, expand_rows, csr.ptr, csr.slots)
+    arrays = {by: rows, "target" if is_turned else "source": csr.index, "position": csr.position}
+    read = {array.name for kernel in kernels for array in kernel.loads.values()}
+    flags = []
+    for end, (low, high) in ID_ARRAYS.items():
+        by_source = end == "source" and low in read
+        ids = csr.source_ids(is_turned, edges.source_id) if by_source else csr.edge_ids
+        arrays |= {low: ids.low, high: ids.low if ids.high is None else ids.high}
+        flags.append(int(ids.high is not None))
+    return arrays, flags
+
+
+def _tile_arrays(stage: Kernel | Product | Outer) -> tuple[list[Array], list[Array]]:
+    """Those that it reads, and those that it writes."""
+    if isinstance(stage, Kernel):
+        read, written = list(stage.loads.values()), [sink.array for sink in stage.sinks]
+    elif isinstance(stage, Outer):
+        read, written = [stage.left, stage.right], []
+    else:
+        read, written = [stage.left], [stage.out]
+    return [a for a in read if a.kind == "tile"], [a for a in written if a.kind == "tile"]
+
+
+class Runner:
+    def __init__(
+        self, job: Job, schedule: Schedule, compiled: dict[int, Compiled], chunking: Chunking
+    ) -> None:
+        self.job, self.schedule, self.chunking = job, schedule, chunking
+        self.compiled = compiled  # by the id of a Kernel
+        self._lives = [self._tile_lives(own) for own in schedule.passes]
+
+    @staticmethod
+    def _tile_lives(own: Pass) -> tuple[list[tuple[list[Array], list[Array]]], int]:
+        """For each stage, the tile's arrays that it starts and that it ends. Also the most bytes
+        for each edge that they hold at once."""
+        used = [_tile_arrays(stage) for stage in own.stages]
+        last = {array: n for n, pair in enumerate(used) for arrays in pair for array in arrays}
+        lives, held, most = [], 0, 0
+        for number, (_, written) in enumerate(used):
+            ended = [array for array in last if last[array] == number]
+            held += sum(array.size * array.dtype.itemsize for array in written)
+            most, held = max(most, held), held - sum(a.size * a.dtype.itemsize for a in ended)
+            lives.append((written, ended))
+        return lives, most
+
+    def _take_pass(self, number: int, run: Run, arrays: Arrays, tile_bytes: int) -> None:
+        (by, stages), (lives, held) = self.schedule.passes[number], self._lives[number]
+        kernels = [stage for stage in stages if isinstance(stage, Kernel)]
+        slots, flags = _slots(run, by, kernels)
+        own, like, count = arrays | slots, slots[by], run.plan.positions
+        tile = -(-count // -(-count // max(tile_bytes // held, 1))) if held else count
+        sinks = [(k, sink) for k in kernels for sink in k.sinks]
+        pieces = [
+            piece_of(a) for _, sink in sinks if sink.array.kind == by for a in companions(sink)
+        ]
+        totals = {
+            s.array: self.compiled[id(k)].chunks_per_total
+            for k, s in sinks
+            if s.array.kind == "chunk"
+        }
+        shares = totals | dict.fromkeys(pieces, 1)
+        chunk_bytes = sum(
+            array.size * array.dtype.itemsize / share for array, share in shares.items()
+        )
+        multiple, least_slots, least_chunks, most_bytes = self.chunking
+        most_chunks = max(most_bytes // max(chunk_bytes, 1), least_chunks)
+        chunk_slots = math.ceil(max(tile / most_chunks, least_slots) / multiple) * multiple
+        chunks = -(-tile // chunk_slots)
+        own |= {a.name: _blank(like, a, -(-chunks // share)) for a, share in totals.items()}
+        own |= {s.out.name: _blank(like, s.out, 1) for s in stages if isinstance(s, Outer)}
+        for first in range(0, count, tile):
+            end = min(first + tile, count)
+            stretch = Stretch(first, end, chunk_slots, self.schedule.reals, (*flags, *run.numbers))
+            own |= {array.name: _blank(like, array, chunks) for array in pieces}
+            for stage, (started, ended) in zip(stages, lives, strict=True):
+                own |= {array.name: _blank(like, array, end - first) for array in started}
+                if isinstance(stage, Kernel):
+                    self.compiled[id(stage)].run(own, stretch)
+                else:
+                    _multiply(stage, own)
+                for array in ended:
+                    del own[array.name]
+        for array in self.schedule.arrays:
+            if array.kind == "chunk" and array.name in own and array.name not in arrays:
+                arrays[array.name] = own[array.name].sum(0)
+
+    def __call__(self, run: Run, inputs: Tensors, tile_bytes: int) -> Tensors:
+        like, plan = run.plan.edges.edge_index, run.plan
+        arrays = {f"input{n}": _here(t, like) for n, t in enumerate(inputs) if t is not None}
+        for array in self.schedule.arrays:
+            if array.kind != "chunk":
+                rows = {"source": plan.sources, "target": plan.targets, "edge": plan.positions}
+                arrays[array.name] = _blank(like, array, rows[array.kind])
+        with torch.autocast(like.device.type, enabled=False):
+            for number in range(len(self.schedule.passes)):
+                self._take_pass(number, run, arrays, tile_bytes)
+        if FAULTS.name in arrays and not is_capturing(like.device) and arrays[FAULTS.name].item():
+            raise IndexError("an edge's index is out of range for the table that it looks up")
+        results: list[Tensor | None] = []
+        notes: list[Tensor | None] = []
+        for place, result in enumerate(self.job.results):
+            shape, array = result.shape(plan), result_array(place, result)
+            if not self.schedule.present[place]:
+                results.append(None)
+            elif not array.size:
+                results.append(like.new_zeros(shape, dtype=result.dtype))
+                notes += [like.new_zeros(shape, dtype=note.dtype) for note in result.notes()]
+            elif result.kind == "shared":
+                first, *rest = (viewed(arrays[v.name], v) for v in self.schedule.totals[place])
+                results.append(sum(rest, first).to(result.dtype).contiguous())
+            else:
+                value, *own = companions(Sink(result.how, array, ()))
+                results.append(_reshaped(arrays.pop(value.name).to(result.dtype), shape))
+                notes += [_reshaped(arrays[note.name], shape) for note in own]
+        return [*results, *notes]
+
+
+def _reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Not as a view: autograd would refuse to let the caller write to that in place."""
+    return tensor.view(shape).detach()
+
+
+def _here(tensor: Tensor, like: Tensor) -> Tensor:
+    """A scalar of the host's goes to the device without a wait."""
+    if tensor.device == like.device:
+        return tensor.contiguous()
+    return like.new_full((), tensor.item(), dtype=tensor.dtype)
+
+
+def _multiply(stage: Product | Outer, arrays: Arrays) -> None:
+    left, out = arrays[stage.left.name], arrays[stage.out.name]
+    if isinstance(stage, Outer):
+        left, right = (t.view(len(t) * stage.rows, -1) for t in (left, arrays[stage.right.name]))
+        out.view(left.shape[1], -1).add_(left.T @ right)
+        return
+    weight = viewed(arrays[stage.weight.name], stage.weight)
+    left, out = left.view(-1, len(weight)), out.view(-1, weight.shape[1])
+    if stage.bias is None:
+        torch.mm(left, weight, out=out)
+    else:
+        torch.addmm(viewed(arrays[stage.bias.name], stage.bias), left, weight, out=out)
