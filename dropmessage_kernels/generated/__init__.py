@@ -15,8 +15,7 @@ import torch
 
 from ..backends import resolve, select
 from ..backends import why_not as why_not_backend
-from ..backends.native import Cpu
-from ..library import UnavailableError
+from ..library import CpuLibrary, UnavailableError
 from . import cpu, toolchain
 from .job import Job, Run, Typed, UnsupportedError
 from .launch import Chunking, Compiled, Runner
@@ -46,9 +45,10 @@ def _emitter(backend: str, device: torch.device) -> _Emitter | str:
         _warn_once(problem)
         return problem
     chosen = select("triton" if resolve(backend, device) == "cuda" else backend, device)
-    if isinstance(chosen, Cpu) and hasattr(chosen.library, "parallel"):
-        limits = cpu.LIMITS if device.type == "cpu" else GPU_LIMITS  # a stand-in for a GPU
-        compile_cpp = functools.partial(cpu.compile_kernel, library=chosen.library)
+    library = getattr(chosen, "library", None)
+    if hasattr(library, "isa"):  # the CPU's kernels, which a stand-in for a GPU also takes
+        limits = cpu.LIMITS if device.type == "cpu" else GPU_LIMITS
+        compile_cpp = functools.partial(cpu.compile_kernel, library=cast(CpuLibrary, library))
         return _Emitter(compile_cpp, limits, cpu.CHUNKING, True)
     if not hasattr(chosen, "start"):
         return f"backend={backend!r} generates no kernel"

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from array import array
 
 import torch
 
@@ -30,13 +31,9 @@ def compile_kernel(kernel: Kernel, library: CpuLibrary) -> Compiled:
             for name, (view, dtype) in source.matrices.items()
         }
         addresses = [library.address(arrays[name]) for name in source.arrays]
-        lists = [
-            (ctypes.c_void_p * len(addresses))(*addresses),
-            (ctypes.c_double * len(stretch.reals))(*stretch.reals),
-            (ctypes.c_int64 * len(stretch.integers))(*stretch.integers),
-        ]
+        lists = array("Q", addresses), array("d", stretch.reals), array("q", stretch.integers)
         launch = _LAUNCH.pack(
-            *map(ctypes.addressof, lists),
+            *(entries.buffer_info()[0] for entries in lists),
             *(library.address(arrays[name]) for name in ("source", "target", "position")),
             *(stretch.first, stretch.end, stretch.chunk_slots),
             *(library.parallel, torch.get_num_threads()),
