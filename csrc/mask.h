@@ -15,11 +15,14 @@ namespace dm {
 
 constexpr int32_t kDraws = 1 << 16;  // values of a draw; as a threshold, it drops everything
 
+constexpr uint64_t kGamma = 0x9E3779B97F4A7C15;
+constexpr uint64_t kMultiplier0 = 0xBF58476D1CE4E5B9, kMultiplier1 = 0x94D049BB133111EB;
+
 // Output n of SplitMix64: Steele et al., "Fast splittable pseudorandom number generators", 2014.
 DM_MASK uint64_t splitmix(uint64_t seed, uint64_t n) {
-  uint64_t z = seed + (n + 1) * 0x9E3779B97F4A7C15;
-  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
-  z = (z ^ z >> 27) * 0x94D049BB133111EB;
+  uint64_t z = seed + kGamma + n * kGamma;
+  z = (z ^ z >> 30) * kMultiplier0;
+  z = (z ^ z >> 27) * kMultiplier1;
   return z ^ z >> 31;
 }
 
@@ -40,28 +43,40 @@ struct EdgeMask {
 class Mask {
  public:
   DM_MASK explicit Mask(const DmMask& mask)
-      : key_(splitmix(splitmix(mask.seed_at ? *mask.seed_at : mask.seed, 0), mask.step)),
+      : key(splitmix(splitmix(mask.seed_at ? *mask.seed_at : mask.seed, 0), mask.step)),
         a_bits_(mask.per_column ? ~0u : 0) {}
 
   // The r of a column. Two neighbours come from one output, which compilers make once.
   DM_MASK uint32_t column(uint32_t c) const {
-    return uint32_t(splitmix(~key_, c / 2) >> c % 2 * 32);
+    return uint32_t(splitmix(~key, c / 2) >> c % 2 * 32);
   }
 
   DM_MASK EdgeMask edge(int64_t id, int32_t threshold) const {
-    constexpr uint32_t kTop = 1u << 31;
-    const uint64_t words = splitmix(key_, id);
-    // No limit lies below a draw of 0, so a threshold of 0 takes a draw that is always the largest.
-    const uint32_t spared = threshold == 0 ? ~0u : 0;
-    const uint32_t a = (uint32_t(words) | 1) & a_bits_ & ~spared;
-    const uint32_t b = uint32_t(words >> 32) | spared;
-    const uint32_t limit = ((uint32_t(threshold) << 16) - 1) & ~spared;
-    return {a, b ^ kTop, int32_t(limit ^ kTop)};
+    const uint64_t both = words(splitmix(key, id), threshold);
+    return {uint32_t(both), uint32_t(both >> 32), limit(threshold)};
   }
 
+  // Turns an edge's output of SplitMix64, or a vector of them, into a in the low half and b in the
+  // high one. No limit lies below a draw of 0, so under a threshold of 0 every draw is the largest.
+  template <class Word>
+  DM_MASK Word words(Word output, int32_t threshold) const {
+    const uint64_t drawn = threshold ? join(a_bits_ & ~1u, ~0u) : 0;
+    const uint64_t flipped = threshold ? join(a_bits_ & 1, kTop) : join(0, ~kTop);
+    return (output & drawn) ^ flipped;
+  }
+
+  static DM_MASK int32_t limit(int32_t threshold) {
+    return threshold ? int32_t(((uint32_t(threshold) << 16) - 1) ^ kTop) : 0;
+  }
+
+  const uint64_t key;
+
  private:
-  uint64_t key_;
-  uint32_t a_bits_;
+  static constexpr uint32_t kTop = 1u << 31;
+
+  static DM_MASK uint64_t join(uint32_t a, uint64_t b) { return a | b << 32; }
+
+  const uint32_t a_bits_;  // all, or none where one draw decides for a whole message
 };
 
 DM_MASK int64_t id_of(const DmCsr& csr, int64_t slot) {

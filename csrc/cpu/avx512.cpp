@@ -31,6 +31,16 @@ DM_INLINE Floats look_up(const float* table, Vec<int32_t> i) {
 
 DM_INLINE Words widen(Shorts a) { return Words(_mm512_cvtepu16_epi32(__m256i(a))); }
 
+DM_INLINE Longs load_longs(const int32_t* from) {
+  return Longs(_mm512_cvtepi32_epi64(load_bytes<__m256i>(from)));
+}
+
+DM_INLINE Longs multiply_low(Longs a, uint32_t b) {
+  return Longs(_mm512_mul_epu32(__m512i(a), __m512i(splat(b))));
+}
+
+DM_INLINE Longs multiply(Longs a, uint64_t b) { return a * b; }
+
 DM_INLINE Floats from_half(Shorts half) { return _mm512_cvtph_ps(__m256i(half)); }
 
 DM_INLINE Shorts to_half(Floats value) {

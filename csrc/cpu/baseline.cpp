@@ -33,6 +33,14 @@ DM_INLINE Words widen(Shorts a) {
 #endif
 }
 
+DM_INLINE Longs load_longs(const int32_t* from) {
+  return Longs{uint64_t(from[0]), uint64_t(from[1])};
+}
+
+DM_INLINE Longs multiply_low(Longs a, uint32_t b) { return Longs{a[0] * b, a[1] * b}; }
+
+DM_INLINE Longs multiply(Longs a, uint64_t b) { return a * b; }
+
 #ifdef DM_NEON
 DM_INLINE Floats from_half(Shorts half) { return Floats(vcvt_f32_f16(float16x4_t(half))); }
 

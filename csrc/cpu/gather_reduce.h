@@ -128,6 +128,7 @@ class GatherPass {
   template <class Kind, int kVectors>
   __attribute__((noinline)) void reduce_tile(Kind weight, int column) {
     constexpr bool kExtremum = Kind::kTakes == Takes::kLargest;
+    const T* const* const later = stage.row + stage.ahead;
     const int64_t out_column = panel.first + column;
     const int tile_columns = min(panel.columns - column, kVectors * kStep);
     const int last_column = last_touched<T>(tile_columns);
@@ -150,7 +151,7 @@ class GatherPass {
       }
 
       for (int64_t e = run.begin; e < run.end; ++e) {
-        const T* ahead = opaque(stage.row[e + kPrefetchEdges] + column);
+        const T* ahead = opaque(later[e] + column);
         prefetch<(kVectors - 1) * kStep + 1>(ahead);
         prefetch(ahead + last_column);
         const T* from = opaque(stage.row[e] + column);

@@ -42,7 +42,7 @@ class HeadDots {
       for (int i = 0; i < kEdges; ++i)
         y[i] = y_.row(batch.runs[run_of[first + min(i, count - 1)]].row);
       for (int i = 0; kFetches && i < kEdges; ++i) {
-        prefetch_row(stage.row[first + i + kPrefetchEdges], panel_.columns);
+        prefetch_row(stage.row[first + i + stage.ahead], panel_.columns);
       }
       for (int h = 0; h < panel_.heads; ++h) {
         Real dots[kEdges];

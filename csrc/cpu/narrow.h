@@ -65,8 +65,8 @@ class NarrowSum {
       DM_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const V x = load_short<kBytes>(from + v * kStep);
-        sum[v] =
-            kMasked ? add_kept(stage.kept(e, columns[v]), sum[v], x, weight) : sum[v] + x * weight;
+        // Unlike add_kept(), this leaves only an addition on the path from sum to sum.
+        sum[v] += kMasked ? (stage.kept(e, columns[v]) ? x * weight : V{}) : x * weight;
       }
     }
 

@@ -8,15 +8,15 @@ namespace dm {
 namespace {
 
 constexpr int kCacheLine = 64;
-constexpr int kPrefetchEdges = 32;  // how far ahead rows are requested
-constexpr int kMostAhead = 64;      // the same for rows of one line, which pass more quickly
+constexpr int kPrefetchEdges = 32;  // how far ahead wide rows are requested
+constexpr int kMostAhead = 96;      // the same for rows of one line, which pass more quickly
 
-// Requests kCount elements for the L2 cache. It can wait for far more lines at once than L1 can.
+// Requests kCount elements for the L1 cache.
 template <int kCount = 1, class E>
 DM_INLINE void prefetch(const E* from) {
   DM_UNROLL
   for (unsigned at = 0; at < kCount * sizeof(E); at += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const char*>(from) + at, 0, 2);
+    __builtin_prefetch(reinterpret_cast<const char*>(from) + at);
   }
 }
 

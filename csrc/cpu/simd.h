@@ -2,6 +2,9 @@
 //
 //   look_up(table, i)                 table[i], for i below the lane count; may read a whole vector
 //   widen, from_half, to_half         conversions of 16-bit lanes
+//   load_longs(from)                  int32 to 64-bit lanes, with their sign
+//   multiply(a, b)                    64-bit lanes times one number
+//   multiply_low(a, b)                the same where both are below 2^32
 //   load_low<bytes>(from)             beyond 16-byte vectors: a load of less than a vector
 //   load_halves(low, high)            beyond 32-byte vectors: a vector from two places
 #pragma once

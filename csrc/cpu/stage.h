@@ -10,8 +10,8 @@
 namespace dm {
 namespace {
 
-// One panel of a matrix, where a whole vector can be read at any column: its last rows are read
-// from a padded copy. A null matrix is zeros.
+// One panel of a matrix, whose rows can be read up to a whole number of vectors: where that would
+// pass the matrix's end, they come from a padded copy. A null matrix is zeros.
 template <class T>
 class Padded {
  public:
@@ -19,7 +19,7 @@ class Padded {
       : data_(static_cast<const T*>(data)),
         width_(data ? width : 0),
         first_(data ? panel.first : 0),
-        tail_start_(max<int64_t>(rows * width_ - panel.columns - kLanes<RealOf<T>>, 0)) {
+        tail_start_(max<int64_t>(rows * width_ - whole_vectors(panel.columns) + 1, 0)) {
     const int64_t tail = rows * width_ - tail_start_;
     memset(tail_, 0, sizeof tail_);
     if (tail) memcpy(tail_, data_ + tail_start_, tail * sizeof(T));
@@ -32,20 +32,29 @@ class Padded {
 
   // rows[i] = row(numbers[i]) for `count` numbers, then any readable row up to `wanted`.
   DM_INLINE void find_rows(const int32_t* numbers, int count, int wanted, const T** rows) const {
-    const T* first = data_ + first_;
-    const uint32_t width = uint32_t(width_);
-    int32_t highest = 0;
-    for (int i = 0; i < count; ++i) {
-      rows[i] = first + uint64_t{uint32_t(numbers[i])} * width;
-      highest = max(highest, numbers[i]);
+    static_assert(sizeof *rows == sizeof(uint64_t));
+    const uint64_t first = uint64_t(data_ + first_);
+    const uint32_t row_bytes = uint32_t(width_ * sizeof(T));
+    Vec<int32_t> highest = {};
+    int i = 0;
+    for (; i + kLanes<int32_t> <= count; i += kLanes<int32_t>) {
+      for (const int at : {i, i + kLanes<uint64_t>}) {
+        store_bytes(rows + at, first + multiply_low(load_longs(numbers + at), row_bytes));
+      }
+      highest = max(highest, load(numbers + i));
     }
-    if (highest * width_ + first_ >= tail_start_) {
-      for (int i = 0; i < count; ++i) rows[i] = row(numbers[i]);
-    }
-    for (int i = count; i < wanted; ++i) rows[i] = tail_;
+    int32_t top = 0;
+    for (int lane = 0; lane < kLanes<int32_t>; ++lane) top = max(top, highest[lane]);
+    if (top * width_ + first_ >= tail_start_) i = 0;
+    for (; i < count; ++i) rows[i] = row(numbers[i]);
+    for (; i < wanted; ++i) rows[i] = tail_;
   }
 
  private:
+  static int whole_vectors(int columns) {
+    return ceil_div(columns, kLanes<RealOf<T>>) * kLanes<RealOf<T>>;
+  }
+
   const T* const data_;
   const int64_t width_, first_, tail_start_;
   T tail_[kPanelColumns + 2 * kLanes<RealOf<T>>];
@@ -59,25 +68,26 @@ class Stage {
   using Columns = Vec<uint32_t, kLanes<Real>>;  // the mask's r for a vector of columns
 
   Stage(const DmMessages& m, const Panel& panel)
-      : m_(m),
+      : ahead(edges_ahead(panel.columns * sizeof(Real))),
+        m_(m),
         mask_(m.mask),
         columns_(panel.columns),
-        ahead_(panel.columns * sizeof(Real) <= kCacheLine ? kMostAhead : kPrefetchEdges),
         x_(m.x, m.csr.nodes, m.heads * m.head_width, panel),
         winners_(m.mask.winner, m.csr.transposed ? m.csr.nodes : m.csr.rows, m.heads * m.head_width,
                  panel) {
     for (int c = 0; c < panel.columns + kLanes<Real>; ++c) {
       r_[c] = mask_.column(uint32_t(panel.first + c));
     }
-    for (int e = 0; e < kBatchEdges; ++e) set(e, EdgeMask::all());
+    const uint64_t keeps_all = mask_.words(uint64_t{0}, 0);
+    const int32_t limit = Mask::limit(int32_t(m.mask.threshold));
+    for (int e = 0; e < kBatchEdges; ++e) words_[e] = keeps_all, limit_[e] = limit;
   }
 
   __attribute__((noinline)) void prepare(const Batch& batch) {
-    prefetch_slots(batch);
     find_rows(batch);
     if (m_.mask.thresholds) find_thresholds(batch);
     find_weights(batch);
-    if (m_.mask.drops) find_masks(batch);
+    find_masks(batch);
     if (m_.mask.winner) find_winners(batch);
   }
 
@@ -92,33 +102,40 @@ class Stage {
 
   // EdgeMask::keeps in each lane.
   DM_INLINE Ints kept(int64_t e, Columns r) const {
-    const auto draw = Vec<int32_t, kLanes<Real>>(a_[e] * r + b_[e]);
+    // As two loads, a and b go straight to all lanes.
+    constexpr int kLow = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? 0 : 4;
+    const char* const words = reinterpret_cast<const char*>(words_ + e);
+    const uint32_t a = load_bytes<uint32_t>(words + kLow),
+                   b = load_bytes<uint32_t>(words + 4 - kLow);
+    const auto draw = Vec<int32_t, kLanes<Real>>(a * r + b);
     return __builtin_convertvector(draw, Ints) > limit_[e];
   }
 
-  // Each edge's columns of x, up to a multiple of kGroupEdges and kMostAhead more. A whole
-  // vector can be read at any of the columns, so odd widths need no masked loads.
+  const int ahead;  // how many edges before its use a row is to be requested
+  // Each edge's columns of x, up to a multiple of kGroupEdges and `ahead` more. They are
+  // Padded, so odd widths need no masked loads.
   alignas(kCacheLine) const T* row[kBatchEdges + kMostAhead];
   // With the scale, but without a weight that differs by head.
   alignas(kCacheLine) Real weight[kBatchEdges] = {};
 
  private:
-  // Requests a later batch's share of the arrays that are read in order. The gather crowds out the
+  static int edges_ahead(size_t row_bytes) {
+    if (row_bytes <= kCacheLine) return kMostAhead;
+    return row_bytes <= 4 * kCacheLine ? 2 * kPrefetchEdges : kPrefetchEdges;
+  }
+
+  // Requests a later group's share of the arrays that are read in order. The gather crowds out the
   // hardware's own prefetches.
-  DM_INLINE void prefetch_slots(const Batch& batch) const {
-    const DmCsr& csr = m_.csr;
-    const int64_t first = int64_t{batch.slot} + 2 * kBatchEdges;
-    const int64_t end = min(first + batch.edges, csr.slots - kGroupEdges);
-    for (int64_t slot = first; slot < end; slot += kGroupEdges) {
-      prefetch<kGroupEdges>(csr.index + slot);
-      if (m_.mask.drops) prefetch<kGroupEdges>(csr.id_low + slot);
-      if (csr.weight) prefetch<kGroupEdges>(static_cast<const Real*>(csr.weight) + slot);
-      if (m_.edge_weight) prefetch<kGroupEdges>(csr.position + slot);
-    }
+  DM_INLINE void prefetch_slots(const DmCsr& csr, int64_t slot) const {
+    if (slot + kGroupEdges > csr.slots) return;
+    prefetch<kGroupEdges>(csr.index + slot);
+    if (m_.mask.drops) prefetch<kGroupEdges>(csr.id_low + slot);
+    if (csr.weight) prefetch<kGroupEdges>(static_cast<const Real*>(csr.weight) + slot);
+    if (m_.edge_weight) prefetch<kGroupEdges>(csr.position + slot);
   }
 
   DM_INLINE void find_rows(const Batch& batch) {
-    const int wanted = ceil_div(batch.edges, kGroupEdges) * kGroupEdges + ahead_;
+    const int wanted = ceil_div(batch.edges, kGroupEdges) * kGroupEdges + ahead;
     const int count = int(min<int64_t>(wanted, m_.csr.slots - batch.slot));
     x_.find_rows(m_.csr.index + batch.slot, count, wanted, row);
   }
@@ -156,23 +173,52 @@ class Stage {
     }
   }
 
-  DM_INLINE void set(int e, EdgeMask edge) {
-    a_[e] = edge.a, b_[e] = edge.b, limit_[e] = edge.limit;
+  // The requests go between the groups' arithmetic, which hides their cost.
+  DM_INLINE void find_masks(const Batch& batch) {
+    const DmCsr csr = m_.csr;
+    const Mask mask = mask_;
+    const bool drops = m_.mask.drops;
+    const int32_t uniform = int32_t(m_.mask.threshold);
+    const bool is_usual = !m_.mask.thresholds && !csr.id_high;
+    for (int e = 0; e < batch.edges; e += kGroupEdges) {
+      const int64_t slot = int64_t{batch.slot} + e;
+      prefetch_slots(csr, slot + 2 * kBatchEdges);
+      if (!drops) continue;
+      if (is_usual && slot + kGroupEdges <= csr.slots) {
+        find_words(mask, csr.id_low + slot, uniform, words_ + e);
+      } else {
+        find_masks_one_by_one(batch, e);
+      }
+    }
   }
 
-  // The usual case has a loop of its own, which the compiler vectorises.
-  DM_INLINE void find_masks(const Batch& batch) {
-    const Mask mask = mask_;
-    const int edges = batch.edges;
-    const int32_t uniform = int32_t(m_.mask.threshold);
-    if (!m_.mask.thresholds && !m_.csr.id_high) {
-      const int32_t* __restrict id = m_.csr.id_low + batch.slot;
-      for (int e = 0; e < edges; ++e) set(e, mask.edge(id[e], uniform));
-      return;
+  // For a whole group. This is splitmix(), one step for all vectors before the next, since a single
+  // vector's steps would wait for each other.
+  static DM_INLINE void find_words(Mask mask, const int32_t* id, int32_t threshold,
+                                   uint64_t* words) {
+    constexpr int kStep = kLanes<uint64_t>, kVectors = kGroupEdges / kStep;
+    Longs z[kVectors];
+    DM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      z[v] = mask.key + kGamma + multiply(load_longs(id + v * kStep), kGamma);
     }
-    for (int e = 0; e < edges; ++e) {
-      set(e,
-          mask.edge(id_of(m_.csr, batch.slot + e), m_.mask.thresholds ? threshold_[e] : uniform));
+    DM_UNROLL
+    for (Longs& y : z) y = multiply(y ^ y >> 30, kMultiplier0);
+    DM_UNROLL
+    for (Longs& y : z) y = multiply(y ^ y >> 27, kMultiplier1);
+    DM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      store(words + v * kStep, mask.words(z[v] ^ z[v] >> 31, threshold));
+    }
+  }
+
+  __attribute__((noinline)) void find_masks_one_by_one(const Batch& batch, int first) {
+    const Mask mask = mask_;
+    const int32_t uniform = int32_t(m_.mask.threshold);
+    for (int e = first, end = min(first + kGroupEdges, batch.edges); e < end; ++e) {
+      const int32_t threshold = m_.mask.thresholds ? threshold_[e] : uniform;
+      words_[e] = mask.words(splitmix(mask.key, id_of(m_.csr, batch.slot + e)), threshold);
+      limit_[e] = Mask::limit(threshold);
     }
   }
 
@@ -190,11 +236,11 @@ class Stage {
 
   const DmMessages& m_;
   const Mask mask_;
-  const int columns_, ahead_;
+  const int columns_;
   const Padded<T> x_;
   const Padded<int32_t> winners_;
   alignas(kCacheLine) uint32_t r_[kPanelColumns + kLanes<float>];
-  alignas(kCacheLine) uint32_t a_[kBatchEdges], b_[kBatchEdges];
+  alignas(kCacheLine) uint64_t words_[kBatchEdges];
   alignas(kCacheLine) int32_t limit_[kBatchEdges], threshold_[kBatchEdges];
   const int32_t* winner_[kBatchEdges];
   int32_t position_[kBatchEdges];

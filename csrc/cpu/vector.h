@@ -53,6 +53,7 @@ using Vec = typename VectorOf<E, kCount>::Type;
 using Floats = Vec<float>;
 using Doubles = Vec<double>;
 using Words = Vec<uint32_t>;
+using Longs = Vec<uint64_t>;
 using Shorts = Vec<uint16_t, kLanes<float>>;  // one for each float
 
 template <class V>
