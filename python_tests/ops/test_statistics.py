@@ -5,7 +5,9 @@ import torch
 
 import dropmessage_kernels as dm
 
-EDGES, HEADS, WIDTH = 4000, 4, 16
+from .. import oracle
+
+EDGES, HEADS, WIDTH = 20_000, 2, 16
 
 
 def kept(p=0.3, **options):
@@ -26,9 +28,43 @@ def test_each_node_has_its_own_rate_and_stays_unbiased():
     assert ((out - 1).abs() <= 5 * (p / (1 - p) / 100_000).sqrt()).all()
 
 
-def test_every_pair_of_columns_and_heads_is_independent():
-    correlation = kept().flatten(1).t().corrcoef().fill_diagonal_(0)
-    assert correlation.abs().max() < 5 / EDGES**0.5
+def deviations(keep, p):
+    """Statistics of one call's mask, each in standard errors from that of independent draws."""
+    z = (keep.flatten(1).float() - (1 - p)) / (p * (1 - p)) ** 0.5
+    rows, columns = z.shape
+
+    def of_mean(values):
+        return values.double().sum() / values.numel() ** 0.5
+
+    def of_spread(dim):
+        return of_mean(z.sum(dim).square() / z.shape[dim] - 1) / 2**0.5
+
+    first, second = torch.triu_indices(columns, columns, 1)
+    pairs = z[:, first] * z[:, second]
+    by_edge = z[0::2] * z[1::2]
+    found = {
+        "rate": of_mean(z),
+        "sums of rows": of_spread(1),
+        "sums of columns": of_spread(0),
+        "pairs of columns": pairs.sum(0) / rows**0.5,
+        "triples of columns": (pairs.T @ z)[second[:, None] < torch.arange(columns)] / rows**0.5,
+        "fours of columns": (pairs.T @ pairs)[second[:, None] < first] / rows**0.5,
+        "rectangles": of_mean(by_edge[:, 0::2] * by_edge[:, 1::2]),
+    }
+    return {name: float(value.abs().max()) for name, value in found.items()}
+
+
+@pytest.mark.parametrize(("p", "seed"), [(0.3, 0), (0.5, 1), (0.7, 2**63)])
+def test_one_call_looks_like_independent_draws(p, seed):
+    found = deviations(kept(p, seed=seed), p)
+    assert max(found.values()) < 5, found
+
+
+def test_those_statistics_expose_a_mask_without_its_multiplier():
+    _, b, r = oracle.words(torch.arange(EDGES), range(HEADS * WIDTH), seed=0, step=0)
+    found = deviations(torch.from_numpy(r + b >= 0.3 * 2**32), 0.3)
+    passed = {name for name, deviation in found.items() if deviation < 10}
+    assert passed == {"rate", "sums of columns"}, found
 
 
 @pytest.mark.parametrize(
