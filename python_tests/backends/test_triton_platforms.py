@@ -9,11 +9,13 @@ import sys
 import pytest
 import torch
 
+import dropmessage_kernels as dm
 from dropmessage_kernels import backends
 
+from ..conftest import Target, usable
 from ..stand_ins import tool
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 # Only torch's GPU and Triton's driver are stood in for. The JIT and the compilers are real.
 MACHINES = """
@@ -46,6 +48,7 @@ seen["kernels"] = [
     [call.args[1].name, call.args[1].arch, call.args[1].num_warps]
     for call in driver.launcher_cls.call_args_list
 ]
+seen["fused"] = [call.args[1].enable_fp_fusion for call in driver.launcher_cls.call_args_list]
 seen["programs"] = [call.args[0] for call in driver.launcher_cls().call_args_list]
 print(json.dumps(seen))
 """
@@ -56,6 +59,7 @@ def test_without_a_c_compiler_and_on_rocm(pytestconfig, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "CC"}
     environment |= {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path / "cache")}
     environment |= {"PATH": str(tmp_path), "TRITON_LIBCUDA_PATH": str(tmp_path)}
+    environment |= {"TRITON_DEFAULT_FP_FUSION": "0"}
     command = [sys.executable, "-c", MACHINES, tool(tmp_path / "broken-cc", "exit 1")]
     seen = json.loads(subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath))
     assert "Failed to find C compiler" in seen["no compiler"]
@@ -64,6 +68,30 @@ def test_without_a_c_compiler_and_on_rocm(pytestconfig, tmp_path):
     assert "ROCm" in seen["cuda"]
     assert seen["kernels"] == [["probe_kernel", "gfx90a", 4], ["gather_reduce_kernel", "gfx90a", 1]]
     assert seen["programs"] == [1, 2]  # 100 rows of one strip, in wavefronts of 64
+    assert seen["fused"] == [True, True]
+
+
+@pytest.mark.usefixtures("tiny_tiles")
+def test_no_launch_leaves_fusing_to_tritons_default(monkeypatch):
+    """Triton 3.9 warns of such a launch, since the default will change."""
+    usable(Target("triton", "cpu"))
+    chosen, launcher = {}, triton.KernelInterface.__getitem__
+
+    def recording(kernel, grid):
+        def launch(*arguments, **options):
+            chosen.setdefault(options.get("enable_fp_fusion"), set()).add(kernel.fn.__name__)
+            return launcher(kernel, grid)(*arguments, **options)
+
+        return launch
+
+    monkeypatch.setattr(triton.KernelInterface, "__getitem__", recording)
+    star = torch.stack([torch.arange(20), torch.zeros(20, dtype=torch.int64)])
+    x, weight = torch.ones(20, 4), torch.ones(20, requires_grad=True)
+    dm.drop_message(x, star, weight, backend="triton").sum().backward()
+    dm.map_messages(lambda j, i: (j * i).sin(), star, source=x, target=x, backend="triton")
+    assert None not in chosen
+    assert chosen[True] >= {"gather_reduce_kernel", "merge_hubs_kernel", "edge_dot_kernel"}
+    assert "merge_pieces_kernel" in chosen[False]
 
 
 def test_a_triton_that_does_not_import_is_unavailable(monkeypatch):
