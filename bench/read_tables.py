@@ -1,6 +1,6 @@
 """The time to read edges with text ids, against pyarrow's own read and dictionary encoding.
 
-python -m bench.read_tables
+python -m bench.read_tables [--payments]
 """
 
 import argparse
@@ -22,21 +22,28 @@ from tabulate import tabulate
 from dropmessage_kernels.train.config import Config
 from dropmessage_kernels.train.data.own_graph import load_own_graph
 from dropmessage_kernels.train.generated import power_law_edges
-from dropmessage_kernels.train.measure import seconds
+from dropmessage_kernels.train.measure import peak_bytes, seconds
 from dropmessage_kernels.train.options import count
 
 EDGES_A_NODE = 10
 
 
-def write_tables(folder: Path, edges: int, suffix: str, features: int = 2) -> dict[str, Any]:
+def write_tables(folder: Path, edges: int, suffix: str, payments: bool) -> dict[str, Any]:
     """A generated graph whose ids are like "acct-3f0a9c41d2". Gives the options that name it."""
     rng, nodes = np.random.default_rng(0), edges // EDGES_A_NODE
     ids = pa.array([f"acct-{number:010x}" for number in rng.choice(2**40, nodes, replace=False)])
     source, target = (ids.take(end) for end in power_law_edges(nodes, edges).numpy())
-    numbers = {f"x{place}": rng.normal(size=nodes).round(3) for place in range(features)}
+    numbers = {f"x{place}": rng.normal(size=nodes).round(3) for place in range(2)}
+    columns: dict[str, Any] = {}
+    if payments:
+        columns["amount"] = rng.lognormal(4, 1, edges).round(2)
+        columns["time"] = (1_700_000_000 + rng.integers(30_000_000, size=edges)).astype("M8[s]")
+        columns["way"] = pa.array(["card", "cash", "cheque", "wire"]).take(
+            rng.integers(4, size=edges)
+        )
     tables = {
         "nodes": pa.table({"id": ids, **numbers, "y": rng.integers(2, size=nodes)}),
-        "edges": pa.table({"source": source, "target": target}),
+        "edges": pa.table({"source": source, "target": target, **columns}),
     }
     for name, table in tables.items():
         if suffix == "csv":
@@ -44,7 +51,8 @@ def write_tables(folder: Path, edges: int, suffix: str, features: int = 2) -> di
             csv.write_csv(table, folder / f"{name}.csv", plain)
         else:
             pq.write_table(table, folder / f"{name}.parquet")
-    return {"label": "y"} | {name: folder / f"{name}.{suffix}" for name in tables}
+    paths = {name: folder / f"{name}.{suffix}" for name in tables}
+    return {"label": "y", "edge_features": list(columns), **paths}
 
 
 def with_pyarrow(path: Path) -> None:
@@ -64,19 +72,23 @@ def main() -> None:
     parser.add_argument("--edges", nargs="+", type=count, default=[1_000_000, 10_000_000])
     parser.add_argument("--formats", nargs="+", choices=("csv", "parquet"), default=["csv"])
     parser.add_argument("--rounds", type=count, default=3)
+    parser.add_argument("--payments", action="store_true", help="summarise three columns too")
     options, rows, cpu = parser.parse_args(), [], torch.device("cpu")
     for suffix in options.formats:
         for edges in options.edges:
             with tempfile.TemporaryDirectory() as scratch:
-                words = write_tables(Path(scratch), edges, suffix)
+                words = write_tables(Path(scratch), edges, suffix, options.payments)
                 readers = (
                     functools.partial(with_ours, words),
                     functools.partial(with_pyarrow, Path(scratch, f"edges.{suffix}")),
                 )
                 times = [[seconds(read, cpu) for read in readers] for _ in range(options.rounds)]
+                pa.default_memory_pool().release_unused()
+                peak = peak_bytes(readers[0], cpu) / 1e9
             ours, theirs = np.median(times, axis=0)
-            rows.append([suffix, f"{edges:,}", ours, theirs, ours / theirs])
-    print(tabulate(rows, ["format", "edges", "ours, s", "pyarrow, s", "ratio"], "github", ".2f"))
+            rows.append([suffix, f"{edges:,}", ours, theirs, ours / theirs, peak])
+    header = ["format", "edges", "ours, s", "pyarrow, s", "ratio", "ours, further GB"]
+    print(tabulate(rows, header, "github", ".2f"))
 
 
 if __name__ == "__main__":

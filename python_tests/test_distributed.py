@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from dropmessage_kernels.cli import main
 from dropmessage_kernels.distributed import Shard, balanced_bounds
 
 from .cases import MODES, REDUCTIONS
+from .train import test_edge_features as payments
 
 NODES = 40
 
@@ -144,22 +146,27 @@ def test_bounds_balance_the_edges():
     assert (parts - degree.sum() / 4).abs().max() <= 50
 
 
-def train_arguments(arrays, model="residual"):
+def train_arguments(data, model="residual"):
     # With weight decay, Adam blows up the rounding noise in a bias that a batch norm cancels.
     options = f"--model {model} --epochs 15 --dtype float64 --hidden 8 --p 0.3 --weight-decay 0"
-    return ["train", "--dataset", str(arrays), *options.split()]
+    return ["train", *data, *options.split()]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["residual", "gcn"])
 def test_training_under_torchrun_equals_one_process(pytestconfig, arrays, tmp_path, model):
     one, two = tmp_path / "one", tmp_path / "two"
-    assert main([*train_arguments(arrays, model), "--out", str(one)]) == 0
+    data = ["--dataset", str(arrays)]
+    if model == "residual":
+        payments.NODES.to_parquet(nodes := tmp_path / "nodes.parquet")
+        payments.PAID.to_parquet(edges := tmp_path / "edges.parquet")
+        data = f"--nodes {nodes} --edges {edges} --label y --edge-features amount way".split()
+    assert main([*train_arguments(data, model), "--out", str(one)]) == 0
     job = torchrun(
         "-m",
         "--",
         "dropmessage_kernels",
-        *train_arguments(arrays, model),
+        *train_arguments(data, model),
         "--out",
         two,
         cwd=pytestconfig.rootpath,
@@ -170,6 +177,8 @@ def test_training_under_torchrun_equals_one_process(pytestconfig, arrays, tmp_pa
     states = [torch.load(out / "model.pt")["state_dict"] for out in (one, two)]
     for name in filter(lambda name: not name.endswith("tracked"), states[0]):
         torch.testing.assert_close(states[0][name], states[1][name])
+    losses = [pd.read_csv(out / "importance.csv").set_index("column").loss for out in (one, two)]
+    assert losses[1]["(the edges)"] == pytest.approx(losses[0]["(the edges)"])
 
 
 DYING_RANK = """
@@ -184,7 +193,8 @@ sys.exit(cli.main())
 @pytest.mark.slow
 def test_a_dead_rank_ends_the_job_with_an_error(pytestconfig, arrays, tmp_path):
     script = ["--no-python", "--", sys.executable, "-c", DYING_RANK]
-    job = torchrun(*script, *train_arguments(arrays), "--out", tmp_path, cwd=pytestconfig.rootpath)
+    words = train_arguments(["--dataset", arrays])
+    job = torchrun(*script, *words, "--out", tmp_path, cwd=pytestconfig.rootpath)
     assert job.returncode != 0
     assert "Connection" in job.stderr
 

@@ -39,7 +39,7 @@ def check_data_options(config: Config) -> None:
     if config.random_features:
         refuse(config, ["featureless"], "--random-features stands in for features already")
     if config.stand_in:
-        refuse(config, ["feature_file"], "--featureless and --random-features read no features")
+        refuse(config, ["feature_file", "edge_features"], "no features are read")
         warn(config, ["features", "ignore", "categorical"], "no features are read")
     if config.dataset is None or config.array_file:
         warn(config, ["data_dir"], "it holds the built-in data sets only")
@@ -50,10 +50,11 @@ def check_data_options(config: Config) -> None:
             "--task link holds out edges, not nodes",
         )
         refuse(config, ["batch_size"], "--task link trains on the whole graph")
-    if config.time_column:
-        refuse(config, ["split_column"], "--time-column makes the split already")
-    else:
-        refuse(config, ["edge_time_column"], "pass the nodes' --time-column too")
+    if config.splits_by_time:
+        refuse(config, ["split_column"], "the times make the split already")
+    elif config.task == "link":
+        why = "they would hold the links that are held out at random; pass --edge-time-column"
+        refuse(config, ["edge_features"], why)
     if config.edges is None:
         warn(config, ["scaling"], "only the columns of tables are scaled")
         for_tables = [name for name in names(Files, Layout, Roles) if name != "directed"]
@@ -106,9 +107,9 @@ def without_effect(grid: list[Config]) -> Iterator[tuple[list[str], str]]:
     if all(other.p != "column" for other in grid):
         yield ["rate_column"], "--p is not 'column'"
     if c.task != "node":
-        yield ["class_weights", "baseline", "sparsity"], "it is for --task node"
+        yield ["class_weights", "baseline", "importance", "sparsity"], "it is for --task node"
     if c.stand_in in ("embedding", "random"):
-        yield ["baseline"], "the trees would have no columns"
+        yield ["baseline", "importance"], "there are no columns"
     if c.task == "link":
         yield ["label"], "--task link predicts edges; the column is only kept out of the features"
     if (c.patience or 0) >= c.epochs:

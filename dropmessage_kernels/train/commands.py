@@ -131,6 +131,8 @@ def _run(experiments: Experiments) -> None:
         if (config.out / checkpoint.NAME).exists():
             note(f"to go on: dropmessage {config.command} --resume {shlex.quote(str(config.out))}")
         raise
+    if experiments.mattered:
+        say(experiments.mattered)
     _report(config, list(experiments.summaries.values()))
 
 

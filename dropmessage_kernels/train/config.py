@@ -82,16 +82,17 @@ class Layout:
 
 @dataclass(frozen=True)
 class Roles:
-    """What the nodes' columns are for."""
+    """What the columns are for."""
 
     features: Words = option((), column, "default: all other columns", nargs="+")
     ignore: Words = option((), column, "columns that are no features", nargs="+")
+    edge_features: Words = option((), column, "of the edges, summarised for each node", nargs="+")
     categorical: Words = option((), column, "numbers that name categories", nargs="+")
     split_column: str | None = option(
         None, column, "train, val or test; default: such a column, or 60/20/20"
     )
     time_column: str | None = option(None, column, "the oldest nodes train, and the newest test")
-    edge_time_column: str | None = option(None, column, "then training sees no later edge")
+    edge_time_column: str | None = option(None, column, "likewise, and hide later edges")
     rate_column: str | None = option(None, column, "each node's drop rate, for the rate 'column'")
 
 
@@ -158,6 +159,7 @@ class Runs:
     runs: int = option(1, count, "default: 1, and 3 for compare")
     seed: int = option(0, options.seed, "of the first run; the others count up from it")
     baseline: bool | None = option(None, bool, "compare with boosted trees; default: on own data")
+    importance: bool | None = option(None, bool, "find which columns mattered; likewise")
     out: Any = option(None, Path, "default: a new folder in ./runs", metavar="DIR")
     json: Path | None = option(None, Path, "a further copy of the results")
     csv_text: str | None = option(None, ("exact", "guarded"), "for ids that look like formulas")
@@ -197,9 +199,12 @@ class Config(Files, Layout, Roles, Data, Settings, Grid, Runs):
 
     @property
     def edge_roles(self) -> list[str]:
-        return [
-            c for c in (self.source, self.target, self.weight_column, self.edge_time_column) if c
-        ]
+        single = (self.source, self.target, self.weight_column, self.edge_time_column)
+        return [*filter(None, single), *self.edge_features]
+
+    @property
+    def splits_by_time(self) -> bool:
+        return bool(self.time_column or self.edge_time_column)
 
     @property
     def array_file(self) -> Path | None:

@@ -13,7 +13,7 @@ import torch
 from .. import edge_dot
 from . import results
 from .config import FIXED_BY_TRAINING, Config, Layout, available_device, names
-from .data.edges import Edges
+from .data.edges import Period
 from .data.features import Feature, degrees, encode, log_degrees
 from .data.inputs import Features, node_vectors
 from .data.joined import FEATURE_ROLES, Joined, join
@@ -79,14 +79,14 @@ def _note_changes(features: list[Feature], values: list[np.ndarray]) -> None:
         )
 
 
-def _inputs(joined: Joined, edges: Edges, saved: dict[str, Any]) -> Features:
+def _inputs(joined: Joined, edges: Period, saved: dict[str, Any]) -> Features:
     preparation, width = saved["preparation"], joined.matrix.shape[1]
     if width != preparation["matrix_width"]:
         raise ValueError(
             f"the model was trained on {preparation['matrix_width']:,} columns of an .npy or .npz "
             f"--feature-file, but got {width:,}"
         )
-    degree = degrees(*edges, nodes := len(joined.nodes.ids))
+    degree = degrees(edges.edge_index, edges.weight, nodes := len(joined.nodes.ids))
     _note_changes([Feature(**preparation["degree"])], [degree])
     if (embedded := saved["embedded"]) is not None:
         numbers = places(joined.nodes.ids, pa.array(embedded))
@@ -95,9 +95,10 @@ def _inputs(joined: Joined, edges: Edges, saved: dict[str, Any]) -> Features:
         return node_vectors(torch.tensor(numbers) % (len(embedded) + 1), len(embedded))
     features = [Feature(**feature) for feature in preparation["features"]]
     if preparation["featureless"] == "degrees":
-        values = log_degrees(features, edges[0], nodes)
+        values = log_degrees(features, edges.edge_index, nodes)
     else:
-        _note_changes(features, values := _column_values(joined, features))
+        values = _column_values(joined, [f for f in features if not f.summarises]) + edges.summaries
+        _note_changes(features, values)
     return encode(features, values, joined.matrix)
 
 
@@ -167,7 +168,9 @@ def predict(
     config = Config.of("predict", **files, feature_file=feature_file, **reading)
     layout = {name: v for name, v in preparation["layout"].items() if name not in config.given}
     features = tuple(feature["column"] for feature in preparation["features"])
-    config = replace(config, **layout, features=features)
+    edge_columns = [Feature(**feature) for feature in preparation["edge_columns"]]
+    edge_features = tuple(feature.column for feature in edge_columns)
+    config = replace(config, **layout, features=features, edge_features=edge_features)
     if (saved["settings"]["task"] == "link") != (pairs is not None):
         raise ValueError("--pairs names the pairs that a run of --task link scores, and only that")
     if "weight_column" in config.given and preparation["layout"]["weight_column"] is None:
@@ -178,16 +181,16 @@ def predict(
     )
     outputs.claim(paths, map(_source, [*files.values(), feature_file, pairs, path]))
 
-    joined = join(config)
+    joined = join(config, edge_columns)
     if "label" in config.given:
         joined.holder(reading["label"])
     given, classes = joined.as_given()[0], saved["classes"]
     for file in (file for _, file in paths if file.suffix.lower() == ".csv"):
         if problem := results.csv_problem(config, given, classes):
             raise ValueError(f"{file} is not written, because {problem}")
-    x = _inputs(joined, graph := joined.edges.graph(), saved)
+    x = _inputs(joined, graph := joined.edges.period(len(given))[0], saved)
     asked = None if pairs is None else _read_pairs(_source(pairs), joined)
-    adjacency = Adjacency(graph[0], len(given), graph[1], network.config)
+    adjacency = Adjacency(graph.edge_index, len(given), graph.weight, network.config)
     with network.config.precision():
         logits, hidden = infer(network, x, adjacency, bool(embeddings) and asked is None)
     if wrong := (~logits.isfinite().all(dim=1)).nonzero().flatten().tolist():

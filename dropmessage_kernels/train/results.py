@@ -110,6 +110,7 @@ def write_model(folder: Path, config: Config, task: Any, model: torch.nn.Module)
         content["preparation"] = {
             "layout": tables.layout,
             "features": [asdict(feature) for feature in data.features],
+            "edge_columns": [asdict(feature) for feature in tables.edge_columns],
             "degree": asdict(Feature("degree").fitted(degree, degree >= 0, config)[0]),
             "matrix_width": tables.matrix_width,
             "featureless": data.featureless,

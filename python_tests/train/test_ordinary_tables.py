@@ -23,7 +23,7 @@ Y = (rng.random(COUNT) < 0.3).astype(int)
 NODES = pd.DataFrame({"id": range(COUNT), "amount": rng.normal(Y).round(3), "y": Y})
 EDGES = pd.DataFrame(rng.integers(100, size=(400, 2)), columns=["source", "target"])
 SPLIT = ["train"] * 80 + ["val"] * 20 + ["test"] * 20
-QUICK = {"label": "y", "epochs": 2, "hidden": 4, "baseline": False}
+QUICK = {"label": "y", "epochs": 2, "hidden": 4, "baseline": False, "importance": False}
 
 
 @pytest.fixture(autouse=True)

@@ -49,7 +49,8 @@ def test_a_model_gives_its_old_scores(run):
 
 
 @pytest.mark.parametrize("run", [*UNMASKED, "3ac2ee8/link", "3ac2ee8/npz"], indirect=True)
-def test_a_checkpoint_ends_with_the_weights_that_it_would_have_had(run):
+def test_a_checkpoint_ends_with_the_weights_that_it_would_have_had(run, set_threads):
+    set_threads(2)  # as it had: Adam magnifies the rounding in a bias that a batch norm cancels
     torch.testing.assert_close(*(model.state_dict() for model in resume(run)))
 
 

@@ -17,7 +17,7 @@ rng = np.random.default_rng(0)
 NODES = pd.DataFrame({"id": range(COUNT), "amount": rng.lognormal(3, 1.5, COUNT)})
 EDGES = pd.DataFrame(rng.integers(COUNT, size=(4 * COUNT, 2)), columns=["source", "target"])
 RARE = (np.log(NODES.amount) + rng.normal(size=COUNT) > 5.5).astype(int)
-QUICK = {"label": "y", "epochs": 10, "hidden": 8, "baseline": False}
+QUICK = {"label": "y", "epochs": 10, "hidden": 8, "baseline": False, "importance": False}
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_size": 128, "epochs": 10}])

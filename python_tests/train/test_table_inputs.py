@@ -194,7 +194,7 @@ def test_what_was_understood_is_printed(capsys):
         "label     'y': 'a' 3, 'b' 3; 0 without",
         "feature   'amount': numbers",
         "feature   'kind': 2 categories, some missing",
-        "left out  'day' in edges.csv",
+        "left out  'day' in edges.csv; to learn from a column, list it after --edge-features",
         r"left out  'a\nb' in nodes.csv",
     ]
 

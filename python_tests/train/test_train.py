@@ -23,7 +23,7 @@ from dropmessage_kernels.train.results import load_model
 from dropmessage_kernels.train.run import comparison, loop
 from dropmessage_kernels.train.tasks import build_task
 
-QUICK = "--epochs 25 --lr 0.03 --hidden 16 --layers 2 --hops 2 --no-baseline"
+QUICK = "--epochs 25 --lr 0.03 --hidden 16 --layers 2 --hops 2 --no-baseline --no-importance"
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from dropmessage_kernels.train import results
 
 from .test_predict import TABLES, tables  # noqa: F401
 
-TRAIN = f"train {TABLES} --label fraud --epochs 1 --hidden 4 --no-baseline"
+TRAIN = f"train {TABLES} --label fraud --epochs 1 --hidden 4 --no-baseline --no-importance"
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
@@ -41,6 +41,7 @@ def test_a_message_cannot_steer_the_terminal(capsys):
     ("mine", "options"),
     [
         *((name, "--out .") for name in ("model.pt", "checkpoint.pt", *results.PREDICTIONS)),
+        ("importance.png", "--out . --importance"),
         ("checkpoint.pt", "--out . --resume"),
         ("model.pt", "--out . --resume"),
         ("notes.json", "--json notes.json"),
@@ -87,7 +88,9 @@ def test_a_setting_without_effect_gets_a_warning(capsys, options):
         (f"{TRAIN} --task link --batch-size 8", "--batch-size: --task link"),
         (f"{TRAIN} --task link --fanout 8", "--fanout applies to --task node"),
         (f"{TRAIN} --task link --split-column kind", "--split-column: --task link"),
-        (f"{TRAIN} --edge-time-column sum", "--time-column too"),
+        (f"{TRAIN} --edge-time-column sum --split-column kind", "--split-column: the times"),
+        (f"{TRAIN} --edge-features sum --task link", "held out at random; pass --edge-time"),
+        (f"{TRAIN} --edge-features sum --featureless degrees", "--edge-features: no features"),
         (f"{TRAIN} --time-column age", "is no time"),
         (f"{TRAIN} --fanout 8 8", "each of this residual's 3 hops"),
         (f"{TRAIN} --batch-size 1 --model gcn --batch-norm", "at least 2 nodes"),

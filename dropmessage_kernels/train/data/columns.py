@@ -27,7 +27,7 @@ def _possible_ends(edges: Table, config: Config) -> dict[str, pa.Array]:
     if len(edges.columns) - len(edges.unnamed) >= 2:
         rows = min(len(edges), _EDGES_LOOKED_AT)
         firsts = {c: own for c, own in firsts.items() if c not in edges.unnamed or len(own) < rows}
-    used = (config.weight_column, config.edge_time_column)
+    used = (config.weight_column, config.edge_time_column, *config.edge_features)
     return {column: own for column, own in firsts.items() if column not in used}
 
 

@@ -5,7 +5,7 @@ An edge is packed into one int64, so that NumPy sorts it in place, with vector i
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,14 @@ BLOCK = 1 << 22
 """So many edges are worked on at once, which bounds the temporaries."""
 _KEYS_A_THREAD = 1 << 20
 _MOST_THREADS = 4  # each one more costs a pass over the keys
+
+
+class Period(NamedTuple):
+    """What some rows of the edges show."""
+
+    edge_index: Tensor
+    weight: Tensor | None
+    summaries: list[np.ndarray]  # each with a value for each node
 
 
 def pack(major: np.ndarray, minor: np.ndarray, out: np.ndarray) -> None:

@@ -48,6 +48,12 @@ class Feature:
     knots: list[float] = field(default_factory=list)  # of numbers: some that training had
     ranks: list[float] = field(default_factory=list)  # the share of them below each knot
     by_rank: bool = False  # numbers are mapped to a normal distribution before they are scaled
+    summarises: str | None = None  # what it is made from, if that is the edges
+
+    @property
+    def width(self) -> int:
+        """Of its inputs, once it is fitted."""
+        return len(self.means) + self.is_coded
 
     @property
     def inputs(self) -> list[str]:
@@ -148,7 +154,7 @@ def recognise(table: Table, column: str, kind: str) -> tuple[Feature, np.ndarray
     if len(categories := distinct_names(table, column)) > MAX_CATEGORIES:
         raise ValueError(
             f"{table.path}: the column {column!r} has {len(categories):,} different texts, more "
-            f"than {MAX_CATEGORIES:,}; list it after --ignore"
+            f"than {MAX_CATEGORIES:,}; list it after --ignore, and not after --edge-features"
         )
     return Feature(column, categories, kind), codes_among(table, column, categories)
 
@@ -165,7 +171,7 @@ def log_degrees(features: Sequence[Feature], edge_index: Tensor, nodes: int) -> 
 def encode(features: Sequence[Feature], values: Sequence[np.ndarray], matrix: Any) -> Features:
     """The model's input: the codes, the other columns, and then a matrix."""
     pairs = sorted(zip(features, values, strict=True), key=lambda pair: not pair[0].is_coded)
-    nodes, width = matrix.shape[0], sum(len(f.means) + f.is_coded for f in features)
+    nodes, width = matrix.shape[0], sum(feature.width for feature in features)
     if not width and not matrix.shape[1]:
         raise ValueError("every cell of the feature columns is missing; pass --featureless")
     if nodes * width > MAX_DENSE_ELEMENTS:

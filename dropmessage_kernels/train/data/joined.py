@@ -18,6 +18,7 @@ from ..options import flag
 from ..report import listed
 from . import columns
 from .edge_rows import EdgeRows, read_edge_rows
+from .features import Feature
 from .inputs import SparseRows
 from .matrix import is_matrix, name_of, read_matrix
 from .nodes import Nodes, places, read_ends, read_ids, row_numbers
@@ -149,7 +150,8 @@ def _nodes_among(texts: pa.Array, edges: Table, labels: Table | None, config: Co
     return Nodes(ids, typed(ids, kind), str(edges.path))
 
 
-def join(config: Config) -> Joined:
+def join(config: Config, saved: Sequence[Feature] = ()) -> Joined:
+    """`saved` are the columns of the edges, as training read them."""
     tables, (edges, side) = _open_tables(config), _open_edges(config)
     config, name = _with_id_columns(config, tables, edges), name_of(config.feature_file, "features")
     matrix = read_matrix(config.feature_file, name) if is_matrix(config.feature_file) else None
@@ -164,7 +166,8 @@ def join(config: Config) -> Joined:
     if side:  # a matrix calls the nodes by their rows
         called = row_numbers(side).take(nodes.matrix_rows(side, str(edges.path), config))
     numbers = places(texts, called)[codes]
-    rows = read_edge_rows(edges, numbers, nodes.known_rows(edges, ends, numbers), config)
+    known = nodes.known_rows(edges, ends, numbers)
+    rows = read_edge_rows(edges, numbers, known, config, {own.column: own for own in saved})
 
     for role, table in tables.items():
         if role == "labels" or (role == "features" and "nodes" in tables):

@@ -67,11 +67,16 @@ def _plain_numbers(table: Table, column: str) -> np.ndarray | None:
 
 def _parsed(texts: pd.Series, kind: str, form: str) -> np.ndarray:
     """Not finite where the form does not fit."""
-    if len(texts) > _CELLS_AT_ONCE:
-        halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
-        return np.concatenate([_parsed(half, kind, form) for half in halves])
-    if kind != "numbers":
-        return dates.parsed(texts, kind, form)
+    values = np.empty(len(texts))
+    for start in range(0, len(texts), _CELLS_AT_ONCE):
+        codes, distinct = pd.factorize(texts.iloc[start : start + _CELLS_AT_ONCE])
+        own = pd.Series(distinct)
+        parsed = _numbers(own, form) if kind == "numbers" else dates.parsed(own, kind, form)
+        values[start : start + len(codes)] = np.r_[parsed, np.nan][codes]
+    return values
+
+
+def _numbers(texts: pd.Series, form: str) -> np.ndarray:
     if thousands := form[1:]:
         texts = texts.str.replace("[\xa0\u202f]", " ", regex=True)
         groups = rf"[-+]?[1-9]\d?\d?([{thousands}]\d\d\d?)*[{thousands}]\d\d\d([{form[0]}]\d*)?"
@@ -104,8 +109,14 @@ def _spread(texts: pd.Series, most: int) -> pd.Series:
     return texts.iloc[:: len(texts) // most + 1]
 
 
+def _sample(texts: pd.Series) -> pd.Series:
+    return _spread(_spread(texts, 100_000).drop_duplicates(), 1000)
+
+
 def kind_of(table: Table, column: str) -> str:
     """What half of its different cells are: "numbers", "dates", "durations" or "categories"."""
+    if column in table.layout.categorical:
+        return "categories"
     if table.layout.reader < 3:
         return readers.kind_of(table.present(column).dropna(), table.layout)
     given, stored = table.layout.date_format, _stored(table, column)
@@ -113,7 +124,7 @@ def kind_of(table: Table, column: str) -> str:
         return stored[0]
     if not given and _plain_numbers(table, column) is not None:
         return "numbers"
-    texts = _spread(_spread(table.present(column).dropna(), 100_000).drop_duplicates(), 1000)
+    texts = _sample(table.present(column).dropna())
     if given and 2 * np.isfinite(dates.parsed(texts, "dates", given)).sum() > len(texts):
         return "dates"
     unit = "(?: [a-z]{1,3}| [A-Z]{1,3})?" * (len(texts) > MAX_ONE_HOT)
@@ -129,7 +140,7 @@ def kind_of(table: Table, column: str) -> str:
 
 def _forms(table: Table, column: str, texts: pd.Series, kind: str, saved: str | None) -> list[str]:
     """Those that fit a sample of the texts best."""
-    layout, stored, sample = table.layout, _stored(table, column), _spread(texts, 1000)
+    layout, stored, sample = table.layout, _stored(table, column), _sample(texts)
     if layout.reader < 3:
         return [readers.form_of(texts, kind, layout)]
     if stored and (stored[0], kind) != ("numbers", "dates"):  # 20240131 may be a date
@@ -146,28 +157,26 @@ def read(table: Table, column: str, kind: str, saved: str | None = None) -> tupl
     """The form, and float64 values with NaN for missing ones. `saved` is training's form."""
     if kind == "numbers" and (numbers := _plain_numbers(table, column)) is not None:
         return ".", numbers
-    codes, distinct = pd.factorize(table.present(column))
-    texts, remedy = pd.Series(distinct), _REMEDIES[kind]
+    texts = table.present(column)
 
     def refuse_any(wrong: np.ndarray, why: str) -> None:
-        if wrong.any():
-            table.refuse(column, np.r_[wrong, False][codes], f"{why}; {remedy}")
+        if (wrong := wrong & texts.notna().to_numpy()).any():
+            table.refuse(column, wrong, f"{why}; {_REMEDIES[kind]}")
 
-    readings = {
-        form: _parsed(texts, kind, form) for form in _forms(table, column, texts, kind, saved)
-    }
+    forms = _forms(table, column, texts.dropna(), kind, saved)
+    readings = {form: _parsed(texts, kind, form) for form in forms}
     readings = readings or {"": np.full(len(texts), np.nan)}
     form = max(readings, key=lambda form: np.isfinite(readings[form]).sum())
     refuse_any(~np.isfinite(values := readings[form]), f"is not {_WANTED[kind]}")
     for other, its in readings.items():
-        if np.isfinite(its).all():
+        if np.array_equal(np.isfinite(its), np.isfinite(values)):
             refuse_any(its != values, f"can be read with {form!r} or with {other!r}")
     if "%Y" not in form and ("%d" in form) != ("%y" in form):
         is_given = form in (table.layout.date_format, saved)
         refuse_any(np.isfinite(values) & (not is_given), "could hold a day or a year")
     if kind == "numbers":  # also under marks that were not given
         values = np.where(np.isin(values, table.layout.missing_numbers), np.nan, values)
-    return form, np.r_[values, np.nan][codes]
+    return form, values
 
 
 def shown(value: float, kind: str) -> str:

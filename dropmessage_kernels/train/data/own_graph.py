@@ -69,7 +69,7 @@ def _feature_columns(joined: Joined) -> list[str]:
         and column not in (getattr(c, ID_FIELDS[role]), *table.unnamed, *c.node_roles)
     ]
     columns = [column for column in dict.fromkeys(columns) if column not in c.ignore]
-    for column in set(c.categorical) - set(columns):
+    for column in set(c.categorical) - {*columns, *c.edge_features}:
         joined.holder(column)
         raise ValueError(f"--categorical names {column!r}, which is not a feature")
     return sorted(columns, key=str.casefold) if c.reader > 2 else columns
@@ -107,9 +107,8 @@ def _read_features(joined: Joined, data: NodeData, splits: list[str]) -> dict[st
     """Adds them to `data`. Gives the reason for each column that it leaves out."""
     c, reasons = joined.config, dict.fromkeys(splits, "it is a split")
     for column in (column for column in _feature_columns(joined) if column not in splits):
-        table, is_asked = joined.holder(column, FEATURE_ROLES), column in c.categorical
-        kind = "categories" if is_asked else kinds.kind_of(table, column)
-        screens = c.reader > 1 and not c.features and not is_asked
+        kind = kinds.kind_of(table := joined.holder(column, FEATURE_ROLES), column)
+        screens = c.reader > 1 and not c.features and column not in c.categorical
         if screens and kind == "categories" and screening.text_is_an_id(table, column):
             reasons[column] = _AN_ID
             continue
@@ -117,7 +116,7 @@ def _read_features(joined: Joined, data: NodeData, splits: list[str]) -> dict[st
         if screens and (why := _why_useless(feature, values, data, c.reader)):
             reasons[column] = why
         else:
-            data.features.append(feature)
+            data.features.insert(len(data.values), feature)  # the summaries stay last
             data.values.append(values)
     return reasons
 
@@ -127,17 +126,19 @@ def _screen_for_label(data: NodeData, config: Config) -> dict[str, str]:
     if config.task != "node" or config.reader == 1 or (data.y >= 0).sum() < screening.LEAST_ROWS:
         return {}
     train, reasons, near = data.split(config.seed).train.numpy(), {}, list[str]()
-    for place in reversed(range(len(data.values))):
-        counts = screening.class_counts(data.values[place][train], data.y.numpy()[train])
-        if screening.gives_label_away(counts) and not config.features:
+    summaries = data.earlier.get("train", data.whole).summaries
+    for place, values in reversed(list(enumerate(data.values + summaries))):
+        counts = screening.class_counts(values[train], data.y.numpy()[train])
+        is_asked = config.features or data.features[place].summarises
+        if screening.gives_label_away(counts) and not is_asked:
             reasons[data.features.pop(place).column] = "it gives the label away"
             del data.values[place]
         elif screening.nearly_decides(counts):
-            near.insert(0, data.features[place].column)
+            near.insert(0, data.features[place].summarises or data.features[place].column)
     if near:
         note(
-            f"warning: a value of {listed(near)}, or its being set, nearly decides the label. If "
-            "it is known only once the label is, list the column after --ignore"
+            f"warning: a value of {listed(dict.fromkeys(near))}, or its being set, nearly decides "
+            "the label. If it is known only once the label is, list the column after --ignore"
         )
     return reasons
 
@@ -153,16 +154,19 @@ def _describe(feature: Feature, values: np.ndarray) -> str:
 
 
 def _feature_lines(joined: Joined, data: NodeData, reasons: dict[str, str]) -> Lines:
-    c, shown = joined.config, zip(data.features[:_LISTED_FEATURES], data.values, strict=False)
+    c, edges, own = joined.config, joined.edges, data.features[: len(data.values)]
+    shown = zip(own[:_LISTED_FEATURES], data.values, strict=False)
     lines = [("feature", f"{f.column!r}: {_describe(f, values)}") for f, values in shown]
-    if rest := Counter(feature.kind for feature in data.features[_LISTED_FEATURES:]):
+    if rest := Counter(feature.kind for feature in own[_LISTED_FEATURES:]):
         lines.append(("features", ", ".join(f"{n:,} more of {kind}" for kind, n in rest.items())))
+    lines += [("edges", f"{f.column!r}: {_describe(f, values)}") for f, values in edges.columns]
     if width := joined.matrix.shape[1]:
         lines.append(("features", f"{width:,} columns of a matrix, as they are"))
     if data.featureless:
         lines.append(("features", f"none, so {data.featureless}"))
-    if joined.edges.unused:
-        lines.append(("left out", f"{listed(joined.edges.unused)} in {joined.edges.path}"))
+    if edges.unused:
+        remedy = "to learn from a column, list it after --edge-features"
+        lines.append(("left out", f"{listed(edges.unused)} in {edges.path}; {remedy}"))
     for role, table in joined.tables.items():
         taken = {getattr(c, ID_FIELDS[role]), *c.node_roles, *reasons}
         taken |= {feature.column for feature in data.features if role in FEATURE_ROLES}
@@ -189,7 +193,7 @@ def load_own_graph(config: Config) -> NodeData:
     joined = join(config)
     pa.default_memory_pool().release_unused()
     c, splits = joined.config, _split_columns(joined)
-    if splits and not (c.split_column or c.time_column) and c.task == "node":
+    if splits and not (c.split_column or c.splits_by_time) and c.task == "node":
         if len(splits) > 1:
             raise ValueError(f"the split could be {listed(splits)}; choose with --split-column")
         joined = replace(joined, config=(c := replace(c, split_column=splits.pop())))
@@ -201,16 +205,22 @@ def load_own_graph(config: Config) -> NodeData:
 
     y, classes = _read_labels(joined, lines)
     name = joined.tables.get("nodes", joined.edges).path.name
-    edge_index, weight = joined.edges.graph()
-    metric = "roc_auc" if len(classes) == 2 else "f1"
-    data = NodeData(name, "tables", edge_index, joined.matrix, y, [], metric, classes)
-    data.edge_weight, width = weight, joined.matrix.shape[1]
-    data.tables = Tables(joined.nodes.ids, *joined.as_given(), c.part(Layout), width)
+    metric, no_edges = "roc_auc" if len(classes) == 2 else "f1", torch.empty(2, 0)
+    data = NodeData(name, "tables", no_edges, joined.matrix, y, [], metric, classes)
+    seen: list[np.ndarray] = []
     if c.split_column:
         split_by_name(data, joined.holder(c.split_column), c.split_column)
         lines.append(("split", repr(c.split_column)))
-    elif c.time_column:
-        lines += [("split", line) for line in split_by_time(data, joined)]
+    elif c.splits_by_time:
+        line, seen = split_by_time(data, joined)
+        lines.append(("split", line))
+    joined = replace(joined, edges=(edges := joined.edges.fitted(seen[0] if seen else slice(None))))
+    (data.edge_index, data.edge_weight, data.summaries), data.features = edges.period(data.nodes)
+    for part, rows in zip(("train", "val"), seen, strict=False):
+        data.earlier[part] = edges.period(data.nodes, rows)[0]
+        lines.append(("split", f"{part} sees {data.earlier[part].edge_index.shape[1]:,} edges"))
+    width, edge_columns = joined.matrix.shape[1], [feature for feature, _ in edges.columns]
+    data.tables = Tables(joined.nodes.ids, *joined.as_given(), c.part(Layout), width, edge_columns)
     if c.rate_column:
         data.rates = _read_rates(joined.holder(c.rate_column), c.rate_column)
         lines.append(("rates", repr(c.rate_column)))

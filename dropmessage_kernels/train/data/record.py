@@ -1,5 +1,6 @@
 """The two kinds of data: one graph with labelled nodes, and many labelled molecules."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from sklearn.model_selection import train_test_split
 from torch import Tensor
 
 from ..config import Config
-from .edges import Edges
+from .edges import Period
 from .features import Feature, encode, log_degrees
 from .inputs import Coded, Features
 
@@ -26,6 +27,7 @@ class Tables(NamedTuple):
     label_type: str
     layout: dict[str, Any]  # with the columns that were guessed
     matrix_width: int  # the inputs from an .npy or .npz file, which come last and are not scaled
+    edge_columns: list[Feature]  # those that are summarised
 
 
 class Split(NamedTuple):
@@ -52,11 +54,13 @@ class NodeData:
     edge_weight: Tensor | None = None
     raw_x: Tensor | None = None  # if `x` is this with its rows normalised
     featureless: str | None = None  # "degrees", "embedding" or "random"
-    features: list[Feature] = field(default_factory=list)  # of columns, or of degrees
+    features: list[Feature] = field(default_factory=list)  # of columns and summaries, or degrees
     values: list[np.ndarray] = field(default_factory=list)  # of each column, until `fitted`
+    summaries: list[np.ndarray] = field(default_factory=list)  # of the edges' columns
     tables: Tables | None = None
     held_out: Tensor | None = None  # with a given split, also the unlabelled nodes of val and test
-    earlier: dict[str, Edges] = field(default_factory=dict)  # all that "train" and "val" may see
+    earlier: dict[str, Period] = field(default_factory=dict)  # all that "train" and "val" may see
+    encoder: Callable[[list[np.ndarray]], Features] | None = None  # once fitted: from `_of_edges`
 
     def __post_init__(self) -> None:
         self.classes = self.classes or [str(number) for number in range(int(self.y.max()) + 1)]
@@ -68,6 +72,10 @@ class NodeData:
     @property
     def ids(self) -> Any:
         return pd.RangeIndex(self.nodes) if self.tables is None else self.tables.given["id"].array
+
+    @property
+    def whole(self) -> Period:
+        return Period(self.edge_index, self.edge_weight, self.summaries)
 
     @property
     def vectors(self) -> list[tuple[int, int, float]]:
@@ -82,16 +90,27 @@ class NodeData:
         seen = np.ones(self.nodes, bool)
         if held_out is not None and config.reader > 1:
             seen[held_out.numpy()] = False
-        values = self.values or log_degrees(self.features, self.edge_index, self.nodes)
+        values = [*self.values, *self._of_edges()]
         pairs = [f.fitted(own, seen, config) for f, own in zip(self.features, values, strict=True)]
         features, values = map(list, zip(*pairs, strict=True))
-        return replace(self, x=encode(features, values, self.x), features=features, values=[])
 
-    def with_edges(self, edge_index: Tensor, weight: Tensor | None) -> "NodeData":
-        data = replace(self, edge_index=edge_index, edge_weight=weight)
-        if self.featureless == "degrees" and self.x.shape[1]:
-            degrees = log_degrees(self.features, edge_index, self.nodes)
-            data.x = encode(self.features, degrees, torch.empty(self.nodes, 0))
+        def encoder(of_edges: list[np.ndarray]) -> Features:
+            return encode(features, values[: len(self.values)] + of_edges, self.x)
+
+        x = encode(features, values, self.x)
+        return replace(self, x=x, features=features, values=[], encoder=encoder)
+
+    def _of_edges(self) -> list[np.ndarray]:
+        """The values of the features that depend on the edges."""
+        if self.featureless == "degrees":
+            return log_degrees(self.features, self.edge_index, self.nodes)
+        return self.summaries
+
+    def within(self, period: Period) -> "NodeData":
+        edge_index, weight, summaries = period
+        data = replace(self, edge_index=edge_index, edge_weight=weight, summaries=summaries)
+        if self.encoder and (of_edges := data._of_edges()):
+            data.x = self.encoder(of_edges)
         return data
 
     def split(self, seed: int) -> Split:

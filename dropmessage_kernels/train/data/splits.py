@@ -1,6 +1,7 @@
 """The split that a column gives: by naming the parts, or by time."""
 
 import numpy as np
+import pandas as pd
 import torch
 
 from .edge_rows import read_times
@@ -41,32 +42,48 @@ def period_ends(times: np.ndarray, shares: tuple[float, float], column: str) -> 
     return moments[[first, first + 1 + abs(share[first + 1 : -1] - shares[1]).argmin()]]
 
 
-def split_by_time(data: NodeData, joined: Joined) -> list[str]:
-    """A period sees no later edge, and no edge of a later node. Gives lines that say so."""
-    c, edges, is_labelled = joined.config, joined.edges, data.y.numpy() != UNLABELLED
-    column = str(c.time_column)
-    kind, times = read_times(joined.holder(column), column, is_labelled)
-    ends = period_ends(times[is_labelled], (0.6, 0.8), column)
-    _set_split(data, np.searchsorted(ends, times))  # a node without a time comes last
+def _first_times(keys: np.ndarray, times: np.ndarray) -> pd.Series:
+    return pd.Series(times).groupby(keys, sort=False).min()
+
+
+def _times(data: NodeData, joined: Joined) -> tuple[str, np.ndarray]:
+    """Their kind, and each node's: that of its row, or else of its first edge."""
+    if column := joined.config.time_column:
+        return read_times(joined.holder(column), column, data.y.numpy() != UNLABELLED)
+    assert joined.edges.times is not None
+    kind, own = joined.edges.times
+    first = _first_times(joined.edges.ends.flatten(), np.tile(own, 2))
+    return kind, first.reindex(range(data.nodes)).to_numpy()
+
+
+def split_by_time(data: NodeData, joined: Joined) -> tuple[str, list[np.ndarray]]:
+    """Gives a line about it, and the rows of the edges that training and validation may see.
+
+    A period sees no later edge, and no edge of a later node. A node without a time comes last.
+    """
+    c, edges, (kind, times) = joined.config, joined.edges, _times(data, joined)
+    column, is_labelled = str(c.time_column or c.edge_time_column), data.y.numpy() != UNLABELLED
+    if c.task == "link" and edges.times is not None:
+        pairs = edges.ends.min(axis=0).astype(np.int64) << 32 | edges.ends.max(axis=0)
+        ends = period_ends(_first_times(pairs, edges.times[1]).to_numpy(), (0.85, 0.9), column)
+    else:
+        ends = period_ends(times[is_labelled & ~np.isnan(times)], (0.6, 0.8), column)
+    _set_split(data, np.searchsorted(ends, times))
     seen_from = times[edges.ends].max(axis=0) if c.reader > 2 else None
     if edges.times is not None:
-        own = edges.times.values
+        own_kind, own = edges.times
         is_apart = kind == "numbers" and c.reader > 2 and not own.min() <= ends[0] < own.max()
-        if edges.times.kind != kind or is_apart:
+        if own_kind != kind or is_apart:
             raise ValueError(
                 f"training ends at {shown(ends[0], kind)} in {column!r}, but {c.edge_time_column!r}"
-                f" runs from {shown(own.min(), edges.times.kind)} to "
-                f"{shown(own.max(), edges.times.kind)}; give both times in the same unit"
+                f" runs from {shown(own.min(), own_kind)} to {shown(own.max(), own_kind)}; give "
+                "both times in the same unit"
             )
         seen_from = own if seen_from is None else np.maximum(own, seen_from)
     first, second = (shown(end, kind) for end in ends)
-    counts = ", ".join(f"{len(rows):,}" for rows in data.splits[0])
-    lines = [f"{column!r}: train until {first}, val until {second}, then test ({counts} nodes)"]
-    if seen_from is not None:
-        data.earlier = {
-            "train": edges.graph(seen_from <= ends[0]),
-            "val": edges.graph(seen_from <= ends[1]),
-        }
-        train, val = (edge_index.shape[1] for edge_index, _ in data.earlier.values())
-        lines.append(f"train sees {train:,} edges, and val {val:,}")
-    return lines
+    line = f"{column!r}: train until {first}, val until {second}, then test"
+    if c.task == "node":
+        line += f" ({', '.join(f'{len(rows):,}' for rows in data.splits[0])} nodes)"
+        if idle := np.count_nonzero(is_labelled & np.isnan(times)):
+            line += f", which has the {idle:,} without an edge"
+    return line, [] if seen_from is None else [seen_from <= end for end in ends]

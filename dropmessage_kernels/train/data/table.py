@@ -157,7 +157,7 @@ class Table:
         if layout.missing_numbers:
             numbers = pd.to_numeric(text.str.replace(layout.decimal or ".", "."), errors="coerce")
             missing |= numbers.isin(layout.missing_numbers)
-        return text.mask(missing)
+        return text.mask(missing) if missing.any() else text  # without a copy
 
     def factorised(self, column: str) -> tuple[np.ndarray, pa.ChunkedArray]:
         """Each row's code, and each code's text. That is tidied last, so two codes may share it."""

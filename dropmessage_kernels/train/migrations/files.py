@@ -22,7 +22,7 @@ def migrate_model(content: dict[str, Any]) -> None:
         if preparation:
             preparation["layout"]["reader"], preparation["label_type"] = 1, None
     if content["format"] < 4 and preparation:
-        preparation["degree"] = {"column": "degree"}
+        preparation |= {"degree": {"column": "degree"}, "edge_columns": []}
         for feature in preparation["features"]:
             kind = "dates" if feature.pop("is_date", False) else "numbers"
             feature["kind"] = kind if feature["categories"] is None else "categories"
@@ -32,6 +32,7 @@ def migrate_checkpoint(content: dict[str, Any]) -> None:
     options, training = content["options"], content["training"]
     if content["format"] < 3:
         options.setdefault("decimal", ".")
+        options["importance"] = False  # the folder may hold a user's files of those names
     if content["format"] > 1:
         return
     # Format 1 has all options, and not only those that were given.

@@ -53,6 +53,7 @@ def fingerprint(data: NodeData | Molecules, config: Config) -> int:
         parts = [data.edge_index, None if isinstance(data.x, Coded) else data.x, data.y]
         parts += [data.splits, ids, data.classes, inputs, data.rates, data.edge_weight, data.values]
         parts += [data.held_out if config.reader > 1 else None, *data.earlier.values()]
+        parts += data.summaries
     for buffer in _content(parts):
         checksum = zlib.crc32(buffer, checksum)
     return checksum

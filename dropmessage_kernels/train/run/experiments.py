@@ -1,6 +1,7 @@
 """The runs of one command, and the folder that they are saved in."""
 
 import math
+import time
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..data.record import Molecules, NodeData
 from ..report import note, say
 from ..tasks import baseline
 from ..tasks.node import Classification
-from . import checkpoint, comparison, loop, outputs
+from . import checkpoint, comparison, importance, loop, outputs
 
 _WRITTEN = ("results.json", "model.pt", *results.PREDICTIONS, checkpoint.NAME)
 _WRITTEN_BY_COMPARE = ("comparison.md", "comparison.png")
@@ -33,6 +34,7 @@ def check_outputs(config: Config, resumes: bool) -> None:
         if not resumes and (folder / "results.json").exists():
             raise FileExistsError(f"{folder} already holds results; choose another --out")
         written = _WRITTEN + _WRITTEN_BY_COMPARE * (config.command == "compare")
+        written += importance.FILES * (config.importance is not False)
         paths = [("--out", folder / name) for name in written]
         ours = [path for _, path in paths if resumes]
     if config.json and not (folder and config.json.resolve() == paths[0][1].resolve()):
@@ -41,6 +43,13 @@ def check_outputs(config: Config, resumes: bool) -> None:
     outputs.claim(
         paths, [*(getattr(config, name) for name in names(Files)), config.array_file], ours
     )
+
+
+def _with_columns(run: loop.Run, is_asked: bool | None) -> Classification | None:
+    """The task, if it has columns to look into. Unless asked, only on own data."""
+    if isinstance(task := run.task, Classification) and task.data.featureless in (None, "degrees"):
+        return task if is_asked or (is_asked is None and task.data.family == "tables") else None
+    return None
 
 
 class Experiments:
@@ -52,7 +61,7 @@ class Experiments:
         self.data, self.config, self.grid, self.folder = data, config, grid, config.out
         self._fingerprint, self._best = checkpoint.fingerprint(data, config), -math.inf
         self._records: list[dict[str, Any]] = []  # of all finished runs, in their order
-        self._under_way = None
+        self._under_way, self.mattered = None, ""
         if resumed is not None:
             if any(ranks.gathered(resumed["data"] != self._fingerprint)):
                 raise ValueError(f"the data has changed since {self.folder} was started")
@@ -71,13 +80,14 @@ class Experiments:
         for number in range(len(self.grid) * runs):
             config, earlier, run = self.grid[number // runs], number % runs, None
             if number == len(self._records):
+                start = time.perf_counter()
                 run = self._train(config, config.seed + earlier)
                 self._add_baseline(config, run)
                 self._records.append(run.record)
             records = self._records[number - earlier : number + 1]
             self.summaries[config] = results.summary(self.data.name, config, records)
             if run is not None:
-                self._save(config, run)
+                self._save(config, run, time.perf_counter() - start)
                 say(_RUN_LINE.format(drop=config.drop, p=config.p, **run.record))
 
     def _train(self, config: Config, seed: int) -> loop.Run:
@@ -93,21 +103,28 @@ class Experiments:
 
     def _add_baseline(self, config: Config, run: loop.Run) -> None:
         """The trees depend on the seed, and on no setting that a grid varies."""
-        if not (
-            ranks.is_first()
-            and isinstance(run.task, Classification)
-            and baseline.is_wanted(self.data, config)
-        ):
+        if not (ranks.is_first() and (task := _with_columns(run, config.baseline))):
             return
-        earlier = [record for record in self._records if record["seed"] == run.record["seed"]]
-        trees = (
-            earlier[0].get("baseline")
-            if earlier
-            else baseline.boosted_trees(run.task, run.record["seed"])
-        )
+        seed = run.record["seed"]
+        earlier = [record for record in self._records if record["seed"] == seed]
+        trees = earlier[0].get("baseline") if earlier else baseline.boosted_trees(task, seed)
         run.record.update({"baseline": trees} if trees else {})
 
-    def _save(self, config: Config, run: loop.Run) -> None:
+    def _save_importance(self, config: Config, run: loop.Run, seconds: float) -> None:
+        """In a sixth of the run's time, which leaves room for the chart and for a slow pass."""
+        if not (task := _with_columns(run, config.importance)):
+            return
+        seconds = max(seconds, run.record["epochs"] * run.record["seconds_per_epoch"], 3)
+        with torch.no_grad(), config.precision():
+            table = importance.measure(task, run.model, run.record["val"], seconds / 6)
+        if ranks.is_first():
+            numbers, chart = (self.folder / name for name in importance.FILES)
+            results.write_table(numbers, table, config.csv_text or "guarded")
+            with outputs.replacing(chart) as file:
+                importance.plot(table, config.metric, file)
+        self.mattered = importance.line(table, config.metric)
+
+    def _save(self, config: Config, run: loop.Run, seconds: float) -> None:
         """The checkpoint has the run's last state by now, so a resumed command does this again."""
         if run.record["val"] > self._best:
             self._best = run.record["val"]
@@ -117,6 +134,7 @@ class Experiments:
                 results.write_model(self.folder, config, run.task, run.model)
                 for name in self._tables:
                     results.write_table(self.folder / name, predictions, config.csv_text)
+            self._save_importance(config, run, seconds)
         content = self.summaries[config]
         if config.command == "compare":
             summaries = list(self.summaries.values())

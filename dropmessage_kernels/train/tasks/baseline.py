@@ -8,7 +8,6 @@ import torch
 from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import Tensor
 
-from ..config import Config
 from ..data.inputs import Coded, SparseRows
 from ..data.record import NodeData, Split
 from ..report import note
@@ -19,11 +18,6 @@ MOST_ROWS, MOST_CELLS = 100_000, 2**24  # of each part, before the means are add
 MOST_WORK = 2**14
 """Columns x classes. Each round grows a tree for each class, over all columns."""
 _MOST_CATEGORIES = 254
-
-
-def is_wanted(data: Any, config: Config) -> bool:
-    has_columns = config.task == "node" and data.featureless in (None, "degrees")
-    return has_columns and (data.family == "tables" if config.baseline is None else config.baseline)
 
 
 def _sample(rows: Tensor, y: Tensor, most: int, by_class: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...distributed import Shard, balanced_bounds
 from .. import ranks
 from ..config import Config
-from ..data.inputs import feature_rows
+from ..data.inputs import Features, feature_rows
 from ..data.record import NodeData, Split
 from ..data.types import typed
 from ..model.adjacency import Adjacency
@@ -35,11 +35,11 @@ class Classification(Task):
             if len(index) == 0:
                 raise ValueError(f"the split has no labelled node in {part}")
         self.held_out = torch.cat(self.split[1:]) if data.held_out is None else data.held_out
-        train = data.with_edges(*data.earlier["train"]) if data.earlier else data
+        train = data.within(data.earlier["train"]) if data.earlier else data
         self.seen = dict.fromkeys(Split._fields, train := train.fitted(self.held_out, config))
         if data.earlier:
-            self.seen["val"] = train.with_edges(*data.earlier["val"])
-            self.seen["test"] = train.with_edges(data.edge_index, data.edge_weight)
+            self.seen["val"] = train.within(data.earlier["val"])
+            self.seen["test"] = train.within(data.whole)
         self.data, self.rate = self.seen["test"], node_rates(train, config)
         counts = data.y[self.split.train].bincount(minlength=self.outputs).double()
         if counts.count_nonzero() < 2:
@@ -61,6 +61,10 @@ class Classification(Task):
         """Of a part's nodes, and their classes, on the host."""
         raise NotImplementedError
 
+    def val_logits(self, model: Any, x: Features) -> Tensor:
+        """Of all nodes, on validation's graph with other inputs."""
+        raise NotImplementedError
+
     def prepare(self, model: Any) -> None:
         if self.config.model != "residual":
             return
@@ -68,10 +72,11 @@ class Classification(Task):
         model.layers[-1].bias.detach().copy_(
             (self._counts.to(self.class_weight).clamp(min=1) * self.class_weight).log()
         )
-        rows, (_, width), codes = self.split.train, self.data.x.shape, len(self.data.vectors)
-        if self.data.featureless is None:
+        train, rows = self.seen["train"], self.split.train
+        width, codes = train.x.shape[1], len(train.vectors)
+        if train.featureless is None:
             rows = rows[:: len(rows) * width // _FITTED_CELLS + 1]
-            x = feature_rows(self.data.x, rows, self.config.device, self.config.weight_dtype)
+            x = feature_rows(train.x, rows, self.config.device, self.config.weight_dtype)
             if x.shape[1] > codes:
                 model.layers[0].fit(x[:, codes:])
 
@@ -87,8 +92,11 @@ class Classification(Task):
         return F.cross_entropy(logits, y, self.class_weight.to(logits.dtype), reduction="sum")
 
     def score(self, model: Any, part: str) -> float:
-        (logits, y), metric = self.logits(model, part), self.config.metric
-        return decide(logits := finite(logits), y, metric, self.positive).score(metric, logits, y)
+        return self.score_of(*self.logits(model, part))
+
+    def score_of(self, logits: Tensor, y: Tensor) -> float:
+        logits, metric = finite(logits), self.config.metric
+        return decide(logits, y, metric, self.positive).score(metric, logits, y)
 
     def finish(self, model: Any) -> dict[str, Any]:
         (logits, y), metric = self.logits(model, "val"), self.config.metric
@@ -123,9 +131,10 @@ class NodeTask(Classification):
         device, degrees = config.device, data.edge_index[1].bincount(minlength=data.nodes)
         bounds = balanced_bounds(degrees, ranks.count())
         start, stop = bounds[ranks.rank() : ranks.rank() + 2]
+        self.rows = slice(start, stop)
 
         def inputs(data: NodeData) -> tuple[Any, Any]:
-            x, weight = whole_features(data, slice(start, stop), config), data.edge_weight
+            x, weight = whole_features(data, self.rows, config), data.edge_weight
             if not dist.is_initialized():
                 return x, whole_graph(data, config)
             return x, Shard(
@@ -151,10 +160,12 @@ class NodeTask(Classification):
         yield self.loss_of(model(self.x, self.graph)[self.own.train], self.y[self.own.train])
 
     def logits(self, model: Any, part: str) -> tuple[Tensor, Tensor]:
-        index = getattr(self.own, part)
-        return ranks.concatenated(model(*self.inputs[part])[index]), ranks.concatenated(
-            self.y[index]
-        )
+        logits = model(*self.inputs[part])[index := getattr(self.own, part)]
+        return ranks.concatenated(logits), ranks.concatenated(self.y[index])
+
+    def val_logits(self, model: Any, x: Features) -> Tensor:
+        own = feature_rows(x, self.rows, self.config.device, getattr(torch, self.config.dtype))
+        return ranks.concatenated(model(own, self.inputs["val"][1]))
 
     def predict(self, model: Any) -> pd.DataFrame:
         if dist.is_initialized() or (data := self.data).tables is None:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import ranks
 from ..config import Config
-from ..data.inputs import feature_rows
+from ..data.inputs import Features, feature_rows
 from ..data.record import NodeData
 from ..model.adjacency import Adjacency, Block
 from ..model.blocks import ThroughBlocks
@@ -103,6 +103,9 @@ class SampledTask(Classification):
     def logits(self, model: Any, part: str) -> tuple[Tensor, Tensor]:
         index, self._last = getattr(self.split, part), self._all_logits(model, part)
         return self._last[index], self.data.y[index]
+
+    def val_logits(self, model: Any, x: Features) -> Tensor:
+        return infer(model, x, self.graphs["val"])[0]
 
     def score(self, model: Any, part: str) -> float:
         score = super().score(model, part)
