@@ -8,6 +8,7 @@ The table has each primitive at width 128, with constant weights and one rate. A
 
 import argparse
 import functools
+import itertools
 import json
 import re
 import subprocess
@@ -21,17 +22,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import dropmessage_kernels as dm
 from dropmessage_kernels import backends
-from dropmessage_kernels.backends.interface import Call
 from dropmessage_kernels.backends.triton import INTERPRETED, Triton
-from dropmessage_kernels.mask import DRAWS, Mask
-from dropmessage_kernels.ops.gated import Gate, Terms, gated_dot, gated_sum
 
 from . import amdgcn
 from .sass import Kernel, read_kernels, stack_frames
@@ -41,17 +41,32 @@ CUDA_SOURCES = Path(__file__).parents[1] / "csrc" / "cuda"
 DTYPES = {"float32": "float", "bfloat16": "__nv_bfloat16"}
 MOST_INSTRUCTIONS = {"cuda": 7, "triton": 10}
 """For each message element, in the hot loop of the float32 sum on NVIDIA's GPUs."""
-MOST_GATED_INSTRUCTIONS = 32
-"""The same for Triton's gated kernels, which "auto" takes."""
 CUDA_IN_FLIGHT = 4
+STRIP = 8  # the columns of one thread, in a kernel that is written by hand
 KERNELS = {
     "sum": r"gather_reduce_kernel<{}, \(dm::Kind\)0, true>",
     "max": r"gather_reduce_kernel<{}, \(dm::Kind\)2, true>",
     "softmax": r"gather_reduce_kernel<{}, \(dm::Kind\)3, true>",
-    "gated sum": "gated_sum_kernel<{}, true>",
-    "gated dot": "gated_dot_kernel<{}, true>",
 }
 """The table's kernels, and their names in the CUDA source."""
+
+
+def _gate(j: Tensor, i: Tensor, weight: Tensor) -> Tensor:
+    return (j + i).sigmoid() * j
+
+
+def _score(j: Tensor, i: Tensor, weight: Tensor) -> Tensor:
+    """GATv2's, for 4 heads. Without its softmax, it only scales the source's row."""
+    heads = F.leaky_relu(j + i).view(-1, 4, 32)
+    return heads * (heads * weight[0].view(4, 32)).sum(2, keepdim=True)
+
+
+def _mlp(j: Tensor, i: Tensor, weight: Tensor) -> Tensor:
+    return F.layer_norm(F.linear(F.silu(j + i), weight), [128], weight[0], weight[1])
+
+
+MESSAGES = {"generated gate": _gate, "generated score": _score, "generated MLP": _mlp}
+"""Functions of both ends' rows and of a square matrix, for which Triton kernels are generated."""
 Arch = int | str  # NVIDIA's compute capability, or AMD's name
 
 
@@ -78,11 +93,11 @@ class Row:
     problems: list[str] = field(default_factory=list)
 
 
-def describe(backend: str, arch: Arch, name: str, dtype: str, kernel: Kernel, edges: int) -> Row:
-    """`edges` are those in one turn of the hot loop, of which a thread takes 8 columns each."""
-    loop, edges = kernel.hot_loop(), 1 if name.startswith("gated") else edges
+def describe(backend: str, arch: Arch, name: str, dtype: str, kernel: Kernel, taken: int) -> Row:
+    """A thread takes so many message elements in one turn of the hot loop."""
+    loop = kernel.hot_loop()
     loads = dict(sorted(Counter(filter(None, map(kernel.load_bits, loop))).items(), reverse=True))
-    per_element = round(len(loop) / (8 * edges), 2)
+    per_element = round(len(loop) / taken, 2)
     row = Row(
         backend,
         arch,
@@ -94,13 +109,11 @@ def describe(backend: str, arch: Arch, name: str, dtype: str, kernel: Kernel, ed
         per_element,
         *kernel.set_up(),
     )
-    if loads.get(128, 0) * 16 < edges * 8 * getattr(torch, dtype).itemsize:
+    if loads.get(128, 0) * 16 < taken * getattr(torch, dtype).itemsize:
         row.problems.append("the gather is not all 128-bit loads")
     most = MOST_INSTRUCTIONS[backend.split()[0]]
     if (name, dtype) == ("sum", "float32") and isinstance(arch, int) and per_element > most:
         row.problems.append(f"more than {most} instructions for each element")
-    if backend != "cuda" and name.startswith("gated") and per_element > MOST_GATED_INSTRUCTIONS:
-        row.problems.append(f"more than {MOST_GATED_INSTRUCTIONS} instructions for each element")
     return row
 
 
@@ -121,7 +134,7 @@ def report_cuda(arch: Arch, folder: Path) -> tuple[list[Row], list[str]]:
     for name, pattern in KERNELS.items():
         for dtype, c_type in DTYPES.items():
             (kernel,) = (k for k in kernels if re.search(pattern.format(c_type), k.name))
-            rows.append(describe("cuda", arch, name, dtype, kernel, CUDA_IN_FLIGHT))
+            rows.append(describe("cuda", arch, name, dtype, kernel, STRIP * CUDA_IN_FLIGHT))
     return rows, spilling(kernels, f"cuda sm_{arch}")
 
 
@@ -132,27 +145,29 @@ class Compiler(Triton):
     target: GPUTarget = field(default=gpu_target(90))
     compiled: dict[str, Any] = field(default_factory=dict)
 
-    def _launch(
+    def start(
         self,
         kernel: Any,
         device: torch.device,
-        lanes: int,
+        grid: tuple[int, ...],
         arguments: tuple[Any, ...],
-        **fixed: Any,
+        keywords: dict[str, Any],
     ) -> None:
         target, backend = self.target, make_backend(self.target)
-        keywords = {**fixed, **self._options(fixed["REAL"])}
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         bound, specialisation, options = bind(*arguments, **keywords)
-        key = f"{kernel.__name__} {fixed.get('REDUCE', '')} {specialisation}"
+        key = f"{kernel.cache_key} {keywords.get('REDUCE', '')} {specialisation}"
         if key not in self.compiled:
             options, *source = kernel._pack_args(backend, keywords, bound, specialisation, options)
             self.compiled[key] = triton.compile(ASTSource(kernel, *source), target, vars(options))
 
 
+_NUMBERS = itertools.count()  # what is generated for a back end is kept under its name
+
+
 def compile_triton(compiler: Compiler, run: Any) -> dict[str, Any]:
     """Calls run(backend name) and returns the kernels that it would launch."""
-    name = f"compiler {id(compiler)}"
+    name = f"compiler {next(_NUMBERS)}"
     backends.LOADERS[name] = lambda device: compiler
     try:
         run(name)
@@ -173,13 +188,11 @@ def forward_and_backward(name: str, dtype: str, backend: str) -> None:
     if name == "softmax":
         score = torch.zeros(x.shape[:2])
         out = dm.drop_attention(x, graph, score, score, backend=backend)
-    elif name.startswith("gated"):
-        call = Call(graph._plan, Mask(seed=0, threshold=DRAWS // 2), backend)
-        if name == "gated sum":  # GINE's messages
-            terms = Terms(source=x, edge=x.new_zeros(graph.num_edges, 1, 128, requires_grad=True))
-            out = gated_sum(call, terms, gate=Gate(*terms, below=0))
-        else:  # GATv2's scores
-            out = gated_dot(call, Terms(x, x), Terms(target=x), Gate(x, x, below=0.2), True)
+    elif name in MESSAGES:
+        weight, rows = x.new_zeros(128, 128, requires_grad=True), x[:, 0]
+        message = functools.partial(MESSAGES[name], weight=weight)
+        with dm.set_tile_bytes(1 << 16):  # or so small a graph's messages would be built
+            out = dm.map_messages(message, graph, source=rows, target=rows, backend=backend)
     else:
         out = dm.drop_message(x, graph, reduce=name, backend=backend)
     out.backward(out)
@@ -200,10 +213,12 @@ def report_triton(arch: Arch, folder: Path) -> tuple[list[Row], list[str]]:
     if INTERPRETED:
         raise SystemExit("unset TRITON_INTERPRET: the interpreter compiles nothing")
     backend, rows, problems = f"triton {triton.__version__}", [], []
-    for name in KERNELS:
+    for name in (*KERNELS, *MESSAGES):
         for dtype in DTYPES:
             kernels = list(triton_kernels(arch, name, dtype, folder))
-            rows.append(describe(backend, arch, name, dtype, kernels[0], Triton().in_flight))
+            by_hand, in_one_load = STRIP * Triton().in_flight, 16 // getattr(torch, dtype).itemsize
+            taken = by_hand if name in KERNELS else in_one_load
+            rows.append(describe(backend, arch, name, dtype, kernels[0], taken))
             problems += spilling(kernels, f"{backend} {arch_name(arch)} {name} {dtype}")
     return rows, problems
 

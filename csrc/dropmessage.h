@@ -11,7 +11,7 @@
 
 enum { DM_FLOAT32, DM_FLOAT64, DM_FLOAT16, DM_BFLOAT16 };
 enum { DM_SUM, DM_MEAN, DM_MAX, DM_MIN, DM_SOFTMAX };
-enum { DM_TO_ROWS, DM_TO_EDGES, DM_TO_DOTS, DM_TO_VALUES };
+enum { DM_TO_ROWS = 0, DM_TO_DOTS = 2, DM_TO_VALUES = 3 };
 
 // One direction of a graph: all that is the same in every call. A slot is an edge's place in the
 // order of the rows, a position its place in the caller's. Rows are targets and `index` holds
@@ -89,29 +89,6 @@ struct DmEdgeDot {
   void* out;          // Real [positions, heads]
   const void* delta;  // Real [rows, heads]: y . the output of the attention
   void* alpha;        // Real [positions, heads]
-};
-
-// Stands for the matrix node[index] + row[row] + edge[position]. A null term is left out.
-struct DmTerms {
-  const void* node;  // dtype [nodes, width]
-  const void* row;   // dtype [rows, width]
-  const void* edge;  // dtype [positions, width]
-};
-
-// The messages weight * keep * scale * (gate > 0 ? above : below) * value.
-//
-//   DM_TO_ROWS   out[row] is the sum of the row's messages               dtype [rows, width]
-//   DM_TO_EDGES  out[position] is the message                            dtype [positions, width]
-//   DM_TO_DOTS   out[position, head] is its head's product with `other`  Real [positions, heads]
-struct DmGated {
-  DmMessages messages;  // without x and winner; for DM_TO_DOTS also without edge_weight
-  DmTerms value;
-  DmTerms gate;
-  DmTerms other;
-  double above;
-  double below;
-  int64_t to;
-  void* out;
 };
 
 // ---- CPU ----
@@ -244,7 +221,6 @@ DM_API const char* dm_cpu_order(const DmOrder*, const DmCpu*);
 DM_API const char* dm_cpu_gather_reduce(const DmGatherReduce*, const DmCpu*);
 DM_API const char* dm_cpu_edge_dot(const DmEdgeDot*, const DmCpu*);
 DM_API const char* dm_cpu_attention_gradient(const DmAttentionGradient*, const DmCpu*);
-DM_API const char* dm_cpu_gated(const DmGated*, const DmCpu*);
 DM_API const char* dm_cpu_sparse(const DmSparse*, const DmCpu*);
 
 // ---- CUDA ----
@@ -280,4 +256,3 @@ struct DmCuda {
 DM_API const char* dm_cuda_probe(int64_t device);  // why the kernels cannot run there
 DM_API const char* dm_cuda_gather_reduce(const DmGatherReduce*, const DmCuda*);
 DM_API const char* dm_cuda_edge_dot(const DmEdgeDot*, const DmCuda*);
-DM_API const char* dm_cuda_gated(const DmGated*, const DmCuda*);

@@ -9,7 +9,7 @@ import torch
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 REDUCTIONS = {"sum": 0, "mean": 1, "max": 2, "min": 3, "softmax": 4}
-DESTINATIONS = {"rows": 0, "edges": 1, "dots": 2, "values": 3}
+DESTINATIONS = {"rows": 0, "dots": 2, "values": 3}
 
 _DECLARED = {
     "DmCsr": "P ptr index position id_low id_high weight; q rows nodes slots transposed; P order",
@@ -18,11 +18,9 @@ _DECLARED = {
     "DmMessages": "DmCsr csr; DmMask mask; P edge_weight; q weight_heads; P x; "
     "q dtype heads head_width",
     "DmSoftmax": "P score_src score_dst peak total; d negative_slope",
-    "DmTerms": "P node row edge",
     "DmGatherReduce": "DmMessages messages; DmSoftmax softmax; q reduce; P out winner residual; "
     "d gain residual_gain",
     "DmEdgeDot": "DmMessages messages; DmSoftmax softmax; P y out delta alpha",
-    "DmGated": "DmMessages messages; DmTerms value gate other; d above below; q to; P out",
     "DmCpu": "P parallel; q threads isa",
     "DmAttentionGradient": "DmMessages messages; DmCsr forward; P y score_src of_target; "
     "d negative_slope; P grad_score grad_y grad_src grad_dst",
@@ -42,7 +40,6 @@ STRUCTS = tuple(_DECLARED)
 FUNCTIONS = {
     "gather_reduce": "DmGatherReduce",
     "edge_dot": "DmEdgeDot",
-    "gated": "DmGated",
     "narrow": "DmNarrow",
     "sort": "DmSort",
     "weigh": "DmWeigh",
@@ -51,7 +48,7 @@ FUNCTIONS = {
     "order": "DmOrder",
     "plan": "DmPlan",
 }
-"""Each takes its struct, then DmCpu or DmCuda. The CUDA library has only the first three."""
+"""Each takes its struct, then DmCpu or DmCuda. The CUDA library has only the first two."""
 
 
 def fields(name: str) -> dict[str, str]:
@@ -77,7 +74,6 @@ CSR = _layout("DmCsr")
 MESSAGES = _layout("DmMessages", without=("csr",))
 GATHER_REDUCE = _layout("DmGatherReduce", without=("messages",))
 EDGE_DOT = _layout("DmEdgeDot", without=("messages",))
-GATED = _layout("DmGated", without=("messages",))
 ATTENTION_GRADIENT = _layout("DmAttentionGradient", without=("messages", "forward"))
 SPARSE = _layout("DmSparse", without=("messages",))
 CPU, CUDA = _layout("DmCpu"), _layout("DmCuda")

@@ -91,8 +91,9 @@ def poisoned_outputs(monkeypatch):
         tensor = new_empty(like, shape, dtype=dtype)
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
 
-    for module in ("linear", "extremum", "gated", "attention", "sparse", "tiles"):
+    for module in ("linear", "extremum", "attention", "sparse", "tiles"):
         monkeypatch.setattr(f"dropmessage_kernels.ops.{module}.empty", poisoned)
+    monkeypatch.setattr("dropmessage_kernels.generated.launch.empty", poisoned)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -45,10 +45,6 @@ const char* dm_cpu_edge_dot(const DmEdgeDot* op, const DmCpu* cpu) {
   return kernels(*cpu).edge_dot[op->messages.dtype](*op, *cpu);
 }
 
-const char* dm_cpu_gated(const DmGated* op, const DmCpu* cpu) {
-  return kernels(*cpu).gated[op->messages.dtype](*op, *cpu);
-}
-
 const char* dm_cpu_attention_gradient(const DmAttentionGradient* op, const DmCpu* cpu) {
   return kernels(*cpu).attention_gradient[op->messages.dtype](*op, *cpu);
 }

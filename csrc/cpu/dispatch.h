@@ -8,7 +8,6 @@ namespace dm {
 struct Kernels {
   const char* (*gather_reduce[4])(const DmGatherReduce&, const DmCpu&);
   const char* (*edge_dot[4])(const DmEdgeDot&, const DmCpu&);
-  const char* (*gated[4])(const DmGated&, const DmCpu&);
   const char* (*attention_gradient[4])(const DmAttentionGradient&, const DmCpu&);
   const char* (*sparse[2])(const DmSparse&, const DmCpu&);
 };

@@ -113,13 +113,6 @@ def select(name: str, device: torch.device) -> Backend:
         raise UnavailableError(f"backend={name!r} cannot run: {error}") from None
 
 
-@functools.cache
-def select_gated(name: str, device: torch.device) -> Backend:
-    """Triton compiles a gated kernel for its terms, in half of CUDA's instructions."""
-    is_open = name == "auto" and resolve(name, device) == "cuda"
-    return select("triton" if is_open and why_not("triton", device) is None else name, device)
-
-
 def backend_problems() -> dict[str, str | None]:
     """For each back end, why it cannot run on this machine, or None if it can."""
     gpu = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)

@@ -139,24 +139,6 @@ class Softmax(NamedTuple):
     negative_slope: float
 
 
-class SlotTerms(NamedTuple):
-    """Stands for node[index] + row[row] + edge[position]."""
-
-    node: Tensor | None = None
-    row: Tensor | None = None
-    edge: Tensor | None = None
-
-
-class Gated(NamedTuple):
-    """Replaces x[index] in the messages with (above if gate > 0 else below) * value."""
-
-    value: SlotTerms
-    gate: SlotTerms
-    other: SlotTerms  # what each head is dotted with
-    above: float
-    below: float
-
-
 class Nonzeros(NamedTuple):
     """A sparse matrix by rows. A row's columns come in any order, and repeated ones add up."""
 
@@ -196,6 +178,3 @@ class Backend(Protocol):
         With a softmax, `out` is the gradient of the edge's score instead, and `alpha` its weight.
         The CPU back end has `attention_gradient` for that.
         """
-
-    def gated(self, m: Messages, terms: Gated, to: str, out: Tensor) -> None:
-        """Writes each row's sum ("rows"), each message ("edges"), or its heads' "dots"."""

@@ -15,7 +15,7 @@ from ..graph.work import HUB_EDGES
 from ..library import CpuLibrary, Library, UnavailableError, failure
 from ..torch_internals import current_stream
 from .gpu import MOST_WARPS, allocate_pieces
-from .interface import Gated, Messages, Nonzeros, Softmax
+from .interface import Messages, Nonzeros, Softmax
 
 _NO_SOFTMAX = (0, 0, 0, 0, 0.0)
 _NO_PIECES = (0, 0, 0, 0)
@@ -69,12 +69,6 @@ class _Native:
             0 if alpha is None else at(alpha),
         )
         self._launch("edge_dot", m, own, None)
-
-    def gated(self, m: Messages, terms: Gated, to: str, out: Tensor) -> None:
-        matrices = self._addresses(*terms.value, *terms.gate, *terms.other)
-        destination = (abi.DESTINATIONS[to], self.library.address(out))
-        own = abi.GATED.pack(*matrices, terms.above, terms.below, *destination)
-        self._launch("gated", m, own, "sum" if to == "rows" else None)
 
     def _addresses(self, *tensors: Tensor | None) -> list[int]:
         return [0 if tensor is None else self.library.address(tensor) for tensor in tensors]

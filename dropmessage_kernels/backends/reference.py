@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..graph.csr import Csr
 from ..mask import DRAWS, draws
-from .interface import Gated, Messages, SlotTerms, Softmax
+from .interface import Messages, Softmax
 
 CHUNK_ELEMENTS = 1 << 19
 
@@ -70,14 +70,6 @@ def _weigh(m: Messages, chunk: Chunk, values: Tensor, factor: Tensor | None = No
 def _materialise(m: Messages, chunk: Chunk, factor: Tensor | None = None) -> Tensor:
     assert m.x is not None
     return _weigh(m, chunk, m.x[chunk.node], factor)
-
-
-def _add_up(m: Messages, chunk: Chunk, terms: SlotTerms) -> Tensor:
-    total = chunk.row.new_zeros((len(chunk.row), m.heads, m.head_width), dtype=m.real)
-    for matrix, rows in zip(terms, (chunk.node, chunk.row, chunk.position), strict=True):
-        if matrix is not None:
-            total += matrix[rows].view(total.shape)
-    return total
 
 
 def _scores(softmax: Softmax, chunk: Chunk) -> tuple[Tensor, Tensor]:
@@ -168,21 +160,3 @@ class Reference:
                 alpha[chunk.position] = share = _alpha(softmax, chunk)
                 dot = _scores(softmax, chunk)[1] * share * (dot - delta[chunk.row])
             out[chunk.position] = dot
-
-    def gated(self, m: Messages, terms: Gated, to: str, out: Tensor) -> None:
-        out = out.view(len(out), -1)
-        sums = torch.zeros_like(out, dtype=m.real) if to == "rows" else out
-        for chunk in _chunks(m.csr, m.width):
-            value, gate = _add_up(m, chunk, terms.value), _add_up(m, chunk, terms.gate)
-            factor = torch.full_like(gate, terms.above).where(gate > 0, terms.below)
-            value = (factor * value).where((factor != 0) | value.isnan(), 0)
-            if to == "dots":
-                out[chunk.position] = _weigh(m, chunk, value, _add_up(m, chunk, terms.other)).sum(
-                    -1
-                )
-            elif to == "edges":
-                out[chunk.position] = _weigh(m, chunk, value).flatten(1).to(out.dtype)
-            else:
-                rows, part = chunk.reduce(_weigh(m, chunk, value).flatten(1), "sum")
-                sums[rows] += part
-        out.copy_(sums)

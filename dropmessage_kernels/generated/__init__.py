@@ -89,7 +89,7 @@ def _warn_once(reason: str) -> None:
 
 def runner_for(job: Job, run: Run, inputs: Signature) -> Runner | str:
     """What runs the Job in generated kernels, or why nothing does."""
-    plan, device = run.plan, run.plan.edges.edge_index.device
+    plan, device = run.plan, run.like.device
     emitter = _emitter(run.backend, device)
     if isinstance(emitter, str):
         return emitter
@@ -100,7 +100,7 @@ def runner_for(job: Job, run: Run, inputs: Signature) -> Runner | str:
 
 def why_not(job: Job, run: Run, inputs: Signature) -> str | None:
     """As `runner_for` would answer, were the graph large. A small one compiles nothing."""
-    found, device = runner_for(job, run, inputs), run.plan.edges.edge_index.device
+    found, device = runner_for(job, run, inputs), run.like.device
     emitter = _emitter(run.backend, device)
     if found != _SMALL or isinstance(emitter, str):
         return found if isinstance(found, str) else None

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..graph.csr import Direction
 from ..graph.plan import Plan
 from ..mask import Mask
 
@@ -83,6 +84,18 @@ class Run(NamedTuple):
     plan: Plan
     backend: str
     numbers: tuple[int, ...]  # the masks' thresholds and steps
+
+    def direction(self, by: str) -> Direction:
+        """The edges in the order of one end."""
+        edges, key = self.plan.edges, (self.plan.form, by == "source", False, torch.float32, False)
+        found: Direction = edges.directions.get(key) or edges.direction(key)
+        found.csr.fence.wait()
+        return found
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor on the graph's device."""
+        return self.direction("target").csr.ptr
 
 
 class UnsupportedError(Exception):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..graph.csr import Csr
 from ..graph.planner import expand_rows
 from ..graph.streams import is_capturing
 from ..library import empty
@@ -68,10 +67,7 @@ def _blank(like: Tensor, array: Array, rows: int) -> Tensor:
 
 def _slots(run: Run, by: str, kernels: list[Kernel]) -> tuple[Arrays, list[int]]:
     """What there is of each slot, in one end's order, and whether its ids have high halves."""
-    edges, is_turned = run.plan.edges, by == "source"
-    key = (run.plan.form, is_turned, False, torch.float32, False)
-    csr: Csr = (edges.directions.get(key) or edges.direction(key)).csr
-    csr.fence.wait()
+    edges, is_turned, csr = run.plan.edges, by == "source", run.direction(by).csr
     rows = csr.fence.keep(csr.rows_of_slots, None, expand_rows, csr.ptr, csr.slots)
     arrays = {by: rows, "target" if is_turned else "source": csr.index, "position": csr.position}
     read = {array.name for kernel in kernels for array in kernel.loads.values()}
@@ -159,7 +155,7 @@ class Runner:
                 arrays[array.name] = own[array.name].sum(0)
 
     def __call__(self, run: Run, inputs: Tensors, tile_bytes: int) -> Tensors:
-        like, plan = run.plan.edges.edge_index, run.plan
+        like, plan = run.like, run.plan
         arrays = {f"input{n}": _here(t, like) for n, t in enumerate(inputs) if t is not None}
         for array in self.schedule.arrays:
             if array.kind != "chunk":

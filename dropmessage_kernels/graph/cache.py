@@ -21,7 +21,7 @@ from .plan import Plan
 from .planner import same_indices
 from .small import MOST_EDGES, MOST_NODES, SmallEdges
 from .streams import is_capturing, outside_inference
-from .topology import Diagonal, Topology, copy_topology, own_copy
+from .topology import Diagonal, OfRows, Topology, copy_topology, own_copy
 
 KEPT_PER_STORAGE = 4
 """Room for one edge_index with and without weights, or for the slices that a model trims it to."""
@@ -57,7 +57,7 @@ def _address(edges: Edges | RawEdges, size: tuple[int, int]) -> Hashable:
 
 def remember_address(edges: Edges) -> None:
     """Lets a registered op find `edges` from its tensors, without a comparison."""
-    if not isinstance(edges.topology, Diagonal):
+    if not isinstance(edges.topology, (Diagonal, OfRows)):
         owners, address = _known(edges.edge_index).owners, _address(edges, edges.topology.size)
         owners[address] = weakref.ref(edges, lambda _: owners.pop(address, None))
 
@@ -166,6 +166,16 @@ def plan_for(raw: RawEdges, sources: int, targets: int, backend: str | None = No
     if last is None or (last.content, last.size, last.shape) != (content, size, (rows, count)):
         last = _last_small[0] = SmallEdges(content, edge_index, size, library)
     return Plan(last, PLAIN, sources, targets, count)
+
+
+def rows_plan(raw: RawEdges, targets: int, backend: str, whole: Plan | None = None) -> Plan:
+    """For a matrix with a row for each edge, whose targets `raw` holds in its one row. With the
+    plan of those edges, it needs no sort and no read."""
+    count = raw.edge_index.shape[1]
+    if whole is None or not is_eager(*raw) or type(whole.edges) is not Edges:
+        return plan_for(raw, count, targets, backend)
+    topology = OfRows(whole.edges.topology, int(not whole.form.flipped), raw.source_id)
+    return Plan(Edges(topology, None), PLAIN, count, targets, count)
 
 
 def diagonal_plan(

@@ -59,6 +59,10 @@ class PreparedEdges:
         self.arrays = arrays
         self.directions: dict[DirectionKey, Direction] = {}
 
+    @property
+    def source_id(self) -> Tensor | None:
+        return _present(self.arrays[-2])
+
     def sizes(self) -> tuple[int, int, int]:
         """The numbers of sources, targets and positions."""
         forward, backward = self.arrays[:_COUNT], self.arrays[_COUNT:]
@@ -89,4 +93,5 @@ class PreparedEdges:
             share = forward.ptr.diff().to(dtype).reciprocal_()
             weight = weigh_slots(*own[:3], None, *((None, share) if transposed else (share, None)))
             weight = weight if _present(own.weight) is None else weight.mul_(own.weight)
-        return Direction(csr, transposed, ids, _present(own.weight) if weight is None else weight)
+        weight = _present(own.weight) if weight is None else weight
+        return self.directions.setdefault(key, Direction(csr, transposed, ids, weight))

@@ -1,13 +1,11 @@
 """Cuts a graph's edges, sorted by target, into tiles."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from .csr import Csr, Direction, Ids
-from .edges import DirectionKey, Edges
+from .edges import DirectionKey
 from .form import PLAIN
 from .plan import Plan
 from .planner import expand_rows
@@ -43,7 +41,7 @@ class Tile:
 
     def __init__(
         self,
-        edges: Edges,
+        source_id: Tensor | None,
         csr: Csr,
         number: int,
         rows: slice,
@@ -56,11 +54,11 @@ class Tile:
         self.source, self.position = csr.index[slots], csr.position[slots]
         self.ptr = csr.ptr[rows.start : rows.stop + 1]  # in the whole graph
         count, ptr = count[: self.edges + 1], (self.ptr - slots.start).clamp_(0, self.edges)
-        self.to_targets = TileEdges(csr, edges.source_id, slots, ptr, count).plan()
-        self.to_itself = TileEdges(csr, edges.source_id, slots, count, count).plan()
+        self.to_targets = TileEdges(csr, source_id, slots, ptr, count).plan()
+        self.to_itself = TileEdges(csr, source_id, slots, count, count).plan()
 
 
-def _cut(edges: Edges, csr: Csr, size: int) -> list[Tile]:
+def _cut(source_id: Tensor | None, csr: Csr, size: int) -> list[Tile]:
     ptr, row = csr.ptr.cpu().numpy().astype(np.int64), 0
     count = torch.arange(min(size, csr.slots) + 1, dtype=torch.int32, device=csr.ptr.device)
     tiles: list[Tile] = []
@@ -69,15 +67,12 @@ def _cut(edges: Edges, csr: Csr, size: int) -> list[Tile]:
         first, last = int(ptr[row]), int(ptr[end])
         for start in range(first, last, size):
             slots, is_piece = slice(start, min(start + size, last)), last - first > size
-            tiles.append(Tile(edges, csr, len(tiles), slice(row, end), slots, count, is_piece))
+            tiles.append(Tile(source_id, csr, len(tiles), slice(row, end), slots, count, is_piece))
         row = end
     return tiles
 
 
-def tiles_of(plan: Plan, most: int) -> list[Tile]:
+def tiles_of(direction: Direction, source_id: Tensor | None, most: int) -> list[Tile]:
     """Of at most that many edges each. Cutting reads from the device, once for each power of 2."""
-    edges: Any = plan.edges
-    key, size = (plan.form, False, False, torch.float32, False), 1 << max(most, 1).bit_length() - 1
-    direction = edges.directions.get(key) or edges.direction(key)
-    edges.fence.wait()
-    return edges.fence.keep(direction.tiles, size, _cut, edges, direction.csr, size)
+    csr, size = direction.csr, 1 << max(most, 1).bit_length() - 1
+    return csr.fence.keep(direction.tiles, size, _cut, source_id, csr, size)

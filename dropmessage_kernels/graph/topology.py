@@ -140,3 +140,21 @@ class Diagonal(Topology):
         self.sorts[0, False] = self.sorts[1, False] = Csr(
             count, row, row, ids, rows, 1, False, self.fence
         )
+
+
+class OfRows(Topology):
+    """Source e stands for edge e of another topology, for one call. It borrows that one's sort."""
+
+    def __init__(self, whole: Topology, end: int, source_id: Tensor | None) -> None:
+        csr, targets = whole.csr(end, False), whole.edge_index[end : end + 1]
+        whole.fence.wait()
+        edges, edge_id, fence = csr.slots, whole.edge_id, NoFence(targets.device)
+        ends = [End(0, edges - 1, True, 1), whole.ends[end]]
+        super().__init__(targets, (edges, csr.rows), ends, edge_id, source_id, fence)
+        count = torch.arange(edges + 1, dtype=torch.int32, device=targets.device)
+        ids = Ids.of(count[:-1] if edge_id is None else edge_id)
+        self.sorts[0, False] = Csr(count, targets[0], count[:-1], ids, csr.rows, 1, False, fence)
+        self.sorts[1, False] = Csr(
+            csr.ptr, csr.position, csr.position, csr.edge_ids, edges, csr.longest, False, fence
+        )
+        self.sorts[1, False].work_lists = csr.work_lists

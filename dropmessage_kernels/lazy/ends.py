@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Call
-from ..graph.cache import plan_for
+from ..graph.cache import plan_for, rows_plan
 from ..graph.edges import RawEdges
 from ..graph.form import Form
 from ..graph.plan import Plan
 from ..mask import PER_SOURCE_MODES, Mask
-from ..ops.gated import Terms, gated_sum
 from ..ops.scatter import mask_rows, row_thresholds
 from ..ops.sinks import send_rows
 from ..torch_internals import is_eager
@@ -104,13 +103,8 @@ class Ends:
 
     def reduce(self, messages: Tensor, mask: Mask, how: str) -> Tensor:
         """Masks and reduces such a matrix in one kernel, so that it needs no masked copy."""
-        if how in ("sum", "mean") and self._plan is not None:
-            rows = messages.reshape(self.count, math.prod(messages.shape[1:]))
-            call = Call(self._plan, mask, self.backend)
-            out = gated_sum(call, Terms(edge=rows), mean=how == "mean")
-            return out.view(out.shape[0], *messages.shape[1:])
         mask, edge_id, source_id = self._for_rows(messages, mask)
         targets = self.edge_index.narrow(0, int(not self.flipped), 1)
         raw = RawEdges(targets, None, edge_id, source_id)
-        plan = plan_for(raw, self.count, self.nodes["target"], self.backend)
+        plan = rows_plan(raw, self.nodes["target"], self.backend, self._plan)
         return send_rows(Call(plan, mask, self.backend), messages, how)

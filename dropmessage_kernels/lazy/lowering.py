@@ -239,7 +239,7 @@ def rows_of(record: Record, step: Step) -> Tensor:
         rows = on_nodes(record, step).index_select(0, ends.index(step.end))
     elif found is not None:
         call = Call(ends.plan(), KEEP_ALL, ends.backend)
-        rows = kernels.dot(call, *found, lambda term: _compute(record, term))
+        rows = kernels.dot(call, found, lambda term: _compute(record, term))
         rows = rows.to(step.dtype).view(record.edges, *step.columns)
     else:
         (rows,) = _in_tiles(record, [Wanted("edges", [step])])

@@ -1,5 +1,6 @@
 """The public functions, their registered ops and their derivatives."""
 
+from . import ties as ties  # a primitive, which others run by its name
 from .attention import drop_attention
 from .dot import edge_dot
 from .inspection import diversity_rates, message_mask

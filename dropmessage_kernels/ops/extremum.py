@@ -10,18 +10,13 @@ from ..backends import select
 from ..backends.interface import Call, Messages
 from ..library import empty
 from .dispatch import run
-from .gated import Gate, Terms, gated_sum
 from .linear import GatherReduce, gather_reduce
 from .primitive import Gradients, Primitive, primitive
 
 
-def _ties(call: Call, x: Tensor, out: Tensor, reduce: str) -> tuple[Gate, Tensor]:
-    """A gate that is open for each message that equals the result, and how many share it.
-
-    Like torch's scatter_reduce, this counts the zero that a result starts from as one of them.
-    """
-    gate = Gate(*((-x, out) if reduce == "max" else (x, -out)), None, 0.0, 1.0)
-    return gate, gated_sum(call, Terms(target=torch.ones_like(out)), None, gate) + (out == 0)
+def _tie_count(call: Call, x: Tensor, out: Tensor) -> Tensor:
+    """Like torch's scatter_reduce, this counts the zero that a result starts from as a tie."""
+    return run("tied_sum", torch.ones_like(out), x, out, "target", "target", call) + (out == 0)
 
 
 @primitive("gather_extremum")
@@ -46,7 +41,7 @@ class GatherExtremum(Primitive):
 
     @staticmethod
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        x, weight, ctx.reduce, ctx.shares_ties, ctx.call = inputs
+        x, weight, _, ctx.shares_ties, ctx.call = inputs
         ctx.mark_non_differentiable(output[1])
         if ctx.shares_ties:
             ctx.save_for_backward(x, output[0])
@@ -57,9 +52,9 @@ class GatherExtremum(Primitive):
     def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> Gradients:
         call, grad_x, grad_weight = ctx.call, None, None
         if ctx.shares_ties:
-            x, out = ctx.saved_tensors
-            gate, count = _ties(call, x.detach(), out.detach(), ctx.reduce)
-            grad_x = gated_sum(call, Terms(target=grad / count), None, gate, to="source")
+            x, out = [tensor.detach() for tensor in ctx.saved_tensors]
+            share = grad / _tie_count(call, x, out)
+            grad_x = run("tied_sum", share, x, out, "target", "source", call)
             return grad_x, None, None, None, None
         (x, weight, winner), grad = ctx.saved_tensors, grad.contiguous()
         if ctx.needs_input_grad[0]:
@@ -70,10 +65,11 @@ class GatherExtremum(Primitive):
 
     @staticmethod
     def tangent(inputs: Sequence[Any], output: Any, tangents: Gradients) -> Tensor | None:
-        (x, weight, reduce, shares_ties, call), (out, winner) = inputs, output
+        (x, weight, _, shares_ties, call), (out, winner) = inputs, output
         if shares_ties and tangents[0] is not None:
-            gate, count = _ties(call, x.detach(), out.detach(), reduce)
-            return gated_sum(call, Terms(tangents[0]), None, gate) / count
+            x, out = x.detach(), out.detach()
+            total = run("tied_sum", tangents[0], x, out, "source", "target", call)
+            return total / _tie_count(call, x, out)
         as_sum = (x, weight, None, winner, 1.0, 0.0, False, False, call)
         return GatherReduce.tangent(as_sum, out, (*tangents[:2], None))
 

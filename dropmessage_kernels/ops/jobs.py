@@ -26,7 +26,7 @@ def signature(job: Job, inputs: Tensors) -> generated.Signature:
 def execute(job: Job, run: Run, inputs: Tensors) -> Tensors:
     """Below autograd."""
     with without_modes():
-        typed, device = signature(job, inputs), run.plan.edges.edge_index.device
+        typed, device = signature(job, inputs), run.like.device
         for own, tensor in zip(typed, inputs, strict=True):
             if own is not None and tensor is not None:
                 _check(own, tensor, run, device)

@@ -125,8 +125,8 @@ def _blank(like: Tensor, result: Typed, plan: Plan) -> list[Tensor]:
 
 
 def run_in_tiles(job: Job, run: Run, inputs: Tensors) -> Tensors:
-    like = run.plan.edges.edge_index
-    tiles = tiles_of(run.plan, tile_bytes(like.device) // job.row_bytes)
+    like, source_id = run.like, run.plan.edges.source_id
+    tiles = tiles_of(run.direction("target"), source_id, tile_bytes(like.device) // job.row_bytes)
     totals = [_blank(like, result, run.plan) for result in job.results]
     is_reached = [not tiles] * len(totals)
     for tile in tiles:

@@ -205,25 +205,9 @@ def _attention_gradients(x: Tensor, grad: Tensor, delta: Tensor, *rest: Any) -> 
     return x.new_empty(x.shape if rest[-2] else 0), *(t.new_empty(t.shape) for t in rest[:2])
 
 
-_VALUE = "Tensor? source, Tensor? target, Tensor? edge"
-_GATE = "Tensor? gate_source, Tensor? gate_target, Tensor? gate_edge, float above, float below"
-
-
-@_primitive("gated_sum", f"{_VALUE}, Tensor? weight, {_GATE}, bool mean, str to", "Tensor")
-def _gated_sum(*inputs: Any) -> Tensor:
-    like, to, plan = next(t for t in inputs[:3] if t is not None), inputs[-2], inputs[-1].plan
-    rows = {"source": plan.sources, "target": plan.targets, "edge": plan.positions}[to]
-    return like.new_empty((rows, *like.shape[1:]))
-
-
-@_primitive(
-    "gated_dot",
-    f"{_VALUE}, Tensor? other_source, Tensor? other_target, Tensor? other_edge, {_GATE}, "
-    "bool mean, bool by_head",
-    "Tensor",
-)
-def _gated_dot(*inputs: Any) -> Tensor:
-    return _per_edge(next(t for t in inputs[:3] if t is not None), *inputs[-2:])
+@_primitive("tied_sum", "Tensor value, Tensor x, Tensor best, str of, str to", "Tensor")
+def _tied_sum(value: Tensor, x: Tensor, best: Tensor, of: str, to: str, call: Call) -> Tensor:
+    return x.new_empty(x.shape if to == "source" else best.shape)
 
 
 @_primitive(

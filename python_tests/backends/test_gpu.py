@@ -14,10 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dropmessage_kernels as dm
 from dropmessage_kernels import backends
-from dropmessage_kernels.backends.interface import Call
 from dropmessage_kernels.library import UnavailableError
-from dropmessage_kernels.mask import Mask
-from dropmessage_kernels.ops.gated import Gate, Terms, gated_dot, gated_sum
 
 from ..conftest import Target, usable
 from ..ops.test_runtime import assert_same_bits, every_kernel, with_hubs
@@ -35,20 +32,6 @@ def launched_with(monkeypatch, target, **changed):
     return name
 
 
-def gated_kernels(edge_index, backend):
-    """Sums by target, by source and by edge, and dot products."""
-    graph, generator = dm.Graph(edge_index), torch.Generator().manual_seed(0)
-    x, edge = (
-        torch.randn(rows, 2, 20, generator=generator).to(edge_index.device).requires_grad_()
-        for rows in (graph.size[0], graph.num_edges)
-    )
-    call, gate = Call(graph._plan, Mask(1, 2**15), backend), Gate(x, None, edge, 1.0, 0.2)
-    score = gated_dot(call, Terms(x, x), Terms(target=x), gate, by_head=True)
-    out = gated_sum(call, Terms(x, None, edge), score, gate)
-    return [out.detach(), *torch.autograd.grad(out, (x, edge), out)]
-
-
-@pytest.mark.parametrize("kernels", [every_kernel, gated_kernels])
 @pytest.mark.parametrize("cuda", CUDA)
 @pytest.mark.parametrize(
     "changed",
@@ -58,9 +41,11 @@ def gated_kernels(edge_index, backend):
     ],
     ids=str,
 )
-def test_other_launch_parameters(monkeypatch, cuda, changed, kernels):
-    actual = kernels(with_hubs(900).to(cuda.device), launched_with(monkeypatch, cuda, **changed))
-    expected = kernels(with_hubs(900), "reference")
+def test_other_launch_parameters(monkeypatch, cuda, changed):
+    actual = every_kernel(
+        with_hubs(900).to(cuda.device), launched_with(monkeypatch, cuda, **changed)
+    )
+    expected = every_kernel(with_hubs(900), "reference")
     for got, wanted in zip(actual, expected, strict=True):
         assert (got.cpu() - wanted).abs().max() < 1e-4 * wanted.abs().max()
 
@@ -236,12 +221,7 @@ def test_a_checkpoint_sees_the_mask_that_forward_drew_under_a_mode(backend):
     assert x.grad.equal(out)
 
 
-def test_auto_takes_tritons_gated_kernels_and_refuses_mps(monkeypatch):
-    for name in ("cuda", "triton"):
-        monkeypatch.setitem(backends.LOADERS, name, lambda _, name=name: name)
-    card = torch.device("cuda", 99)  # one that nothing has been cached for
-    chosen = [backends.select_gated(name, card) for name in ("auto", "cuda")]
-    assert [backends.select("auto", card), *chosen] == ["cuda", "triton", "cuda"]
+def test_mps_is_refused():
     for name in ("auto", "reference"):
         with pytest.raises(RuntimeError, match="MPS has no float64"):
             backends.select(name, torch.device("mps"))

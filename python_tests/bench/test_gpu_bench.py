@@ -147,7 +147,7 @@ def test_the_static_report_reaches_each_kernel_that_it_names(monkeypatch):
     def first_launch(name):
         launches = []
         monkeypatch.setattr(
-            static_report.Compiler, "_launch", lambda _, kernel, *a, **k: launches.append(kernel)
+            static_report.Compiler, "start", lambda _, kernel, *a, **k: launches.append(kernel)
         )
         run = functools.partial(static_report.forward_and_backward, name, "float32")
         static_report.compile_triton(static_report.Compiler(), run)
@@ -155,3 +155,4 @@ def test_the_static_report_reaches_each_kernel_that_it_names(monkeypatch):
 
     for name, cuda_name in static_report.KERNELS.items():
         assert first_launch(name) == cuda_name.partition("<")[0]
+    assert {first_launch(name) for name in static_report.MESSAGES} == {"generated_kernel"}

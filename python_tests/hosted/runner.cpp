@@ -63,8 +63,7 @@ const char* call(const char* (*function)(const Problem*, const Launch*), const F
 #ifdef RUN_CUDA
 const char* serve(int64_t function, const Fields& problem, const Fields& launch) {
   if (function == 0) return call(dm_cuda_gather_reduce, problem, launch);
-  if (function == 1) return call(dm_cuda_edge_dot, problem, launch);
-  return call(dm_cuda_gated, problem, launch);
+  return call(dm_cuda_edge_dot, problem, launch);
 }
 #else
 void run_threads(void (*body)(void*), void* data, unsigned count, unsigned) {
@@ -77,12 +76,11 @@ const char* serve(int64_t function, const Fields& problem, Fields launch) {
   launch[0] = reinterpret_cast<int64_t>(&run_threads);
   if (function == 0) return call(dm_cpu_gather_reduce, problem, launch);
   if (function == 1) return call(dm_cpu_edge_dot, problem, launch);
-  if (function == 2) return call(dm_cpu_gated, problem, launch);
-  if (function == 3) return call(dm_cpu_narrow, problem, launch);
-  if (function == 4) return call(dm_cpu_sort, problem, launch);
-  if (function == 5) return call(dm_cpu_weigh, problem, launch);
-  if (function == 6) return call(dm_cpu_attention_gradient, problem, launch);
-  if (function == 7) return call(dm_cpu_sparse, problem, launch);
+  if (function == 2) return call(dm_cpu_narrow, problem, launch);
+  if (function == 3) return call(dm_cpu_sort, problem, launch);
+  if (function == 4) return call(dm_cpu_weigh, problem, launch);
+  if (function == 5) return call(dm_cpu_attention_gradient, problem, launch);
+  if (function == 6) return call(dm_cpu_sparse, problem, launch);
   return call(dm_cpu_order, problem, launch);
 }
 #endif

@@ -90,7 +90,8 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("options", [{}, {"aggr": "mean", "flow": "target_to_source"}], ids=str)
 def test_these_run_in_a_kernel(name, options):
-    assert check(FUSED[name], **options).way == "kernel"
+    is_generated = name in ("difference", "gate", "dot", "gated dot", "linear", "in-place relu")
+    assert check(FUSED[name], **options).way == ("tiles" if is_generated else "kernel")
 
 
 def changes_the_value(m, j, i, e, w):

@@ -198,7 +198,7 @@ def test_explain():
     report = dm.explain(model, x, edge_index)
     assert [row[1:6] for row in report] == [
         ("SGConv", True, None, (EDGES - 5 + NODES) * WIDTH * 8, "kernel"),
-        ("GATv2Conv", True, None, 2 * EDGES * 4 * 8, "kernel"),
+        ("GATv2Conv", True, "no kernel computes its message", 2 * EDGES * 4 * 8, "tiles"),
         ("Difference", True, "no kernel computes its message", EDGES * 4 * 8, "tiles"),
         ("LGConv", False, "it is not converted", 0, None),
     ]

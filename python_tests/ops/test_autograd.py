@@ -12,6 +12,9 @@ from torch.utils.checkpoint import (
 )
 
 import dropmessage_kernels as dm
+from dropmessage_kernels.backends.interface import Call
+from dropmessage_kernels.mask import KEEP_ALL
+from dropmessage_kernels.ops.extremum import gather_extremum
 
 from ..cases import REDUCTIONS
 from ..identities import IDENTITIES, loops_and_ones
@@ -168,3 +171,42 @@ def test_layers_under_autocast(device, name):
     out.sum().backward()
     torch.testing.assert_close(out.float(), layer(x, edge_index, seed=1), atol=0.1, rtol=0.05)
     assert {parameter.grad.dtype for parameter in layer.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("columns", [(5,), (2, 5)])
+def test_edge_dot(target, columns):
+    x, y = (torch.randn(n, *columns, dtype=float, device=target.device) for n in (4, 6))
+    edge_index = torch.stack([torch.randint(4, (9,)), torch.randint(6, (9,))]).to(target.device)
+    weighted = dm.Graph(edge_index, (4, 6), edge_weight=x.new_zeros(9))
+    for graph in (edge_index, weighted):
+        out = dm.edge_dot(x, y, graph, backend=target.backend)
+        torch.testing.assert_close(out, (x[edge_index[0]] * y[edge_index[1]]).sum(-1))
+    if target.backend == "cpu":
+        inputs = (x.requires_grad_(), y.requires_grad_(), edge_index)
+        assert gradcheck(dm.edge_dot, inputs)
+        assert gradgradcheck(dm.edge_dot, inputs)
+        with pytest.raises(ValueError, match=r"y must have shape \[6, "):
+            dm.edge_dot(x, y[:5], weighted)
+
+
+@pytest.mark.parametrize("reduce", ["max", "min"])
+def test_ties_share_a_gradient_as_in_torchs_scatter(target, reduce):
+    edge_index = torch.randint(4, (2, 30), device=target.device)
+    x = torch.randint(-1, 2, (4, 5), device=target.device).double().requires_grad_()
+    call = Call(dm.Graph(edge_index, 4)._plan, KEEP_ALL, target.backend)
+
+    def ours(x):
+        return gather_extremum(call, x, None, reduce, shares_ties=True).square()
+
+    def torchs(x):
+        index, rows = edge_index[1, :, None].expand(-1, 5), x[edge_index[0]]
+        return (
+            x.new_zeros(4, 5).scatter_reduce(0, index, rows, f"a{reduce}", include_self=False) ** 2
+        )
+
+    def derivatives(function):
+        (first,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        second = torch.autograd.grad(first.square().sum(), x)
+        return first, second, torch.func.jvp(function, (x.detach(),), (first.detach(),))
+
+    torch.testing.assert_close(derivatives(ours), derivatives(torchs))

@@ -17,7 +17,6 @@ import dropmessage_kernels as dm
 from dropmessage_kernels.backends.interface import Call
 from dropmessage_kernels.ops import dispatch
 from dropmessage_kernels.ops.arguments import read_graph, read_mask
-from dropmessage_kernels.ops.gated import Gate, Terms, gated_sum
 
 from ..identities import IDENTITIES, loops_and_ones
 
@@ -58,7 +57,8 @@ def every_primitive(graph, x, weight, score, rates, tiles):
         read_mask(0.5, True, "node", 1, 0, 5, x.device),
         "auto",
     )
-    gated = gated_sum(call, Terms(x, x), weight, Gate(x, x, None, 1.0, 0.1), mean=True)
+    peaks = x.detach()
+    tied = dispatch.run("tied_sum", x, peaks, peaks, "source", "target", call)
     identity = (torch.arange(6), torch.arange(5, dtype=torch.int32), 5, False, "rows", call)
     on_cpu = (
         [dispatch.run("sparse_messages", score[:, 0], weight[:, 0], None, *identity)]
@@ -73,8 +73,12 @@ def every_primitive(graph, x, weight, score, rates, tiles):
         dm.drop_message(x, graph, weight, rates, reduce="mean", seed=1),
         dm.drop_message(x, graph, weight, reduce="max", seed=1),
         dm.drop_attention(x, graph, score, score, seed=1),
-        gated,
+        tied,
     ]
+
+
+def is_peak(op, argument):
+    return "tied_sum" in op.name() and argument.name in ("x", "best")
 
 
 @pytest.mark.parametrize("overload", ["default", "sorted"])
@@ -105,7 +109,7 @@ def test_opcheck(device, monkeypatch, overload):
         constant = "thresholds" in op.name() or "attention_gradients" in op.name()
         args = [
             value.detach().clone().requires_grad_(
-                value.is_floating_point() and not constant and "gate_" not in argument.name
+                value.is_floating_point() and not constant and not is_peak(op, argument)
             )
             if torch.is_tensor(value)
             else value

@@ -221,8 +221,7 @@ INPUTS = {
     "edge_dot": [X, Y, Y.int(), True, False],
     "attention": [X, *SCORES, 0.2],
     "attention_gradients": [X, Y, SCORES[1], *SCORES, SCORES[1], SCORES[1], 0.2, True],
-    "gated_sum": [X, Y, torch.ones(6, 2, 4), WEIGHT, X, Y, None, 1.0, 0.0, False, "source"],
-    "gated_dot": [X, Y, None, X, Y, None, X, Y, torch.ones(6, 2, 4), 1.0, 0.0, False, True],
+    "tied_sum": [Y, X, Y, "target", "source"],
 }
 
 
@@ -252,6 +251,8 @@ def test_every_tensor_is_held_to_the_plan(name, spoil):
             continue
         if name in ("gather_extremum", "attention") and spoilt.shape == (3, 2, 1):
             continue  # only x has its columns there, so it may have any
+        if name == "tied_sum" and place >= len(INPUTS[name]):
+            continue  # it draws no mask
         with pytest.raises(ValueError, match="does not fit the graph"):
             launch(*inputs[:place], spoilt, *inputs[place + 1 :])
 

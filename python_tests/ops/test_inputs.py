@@ -170,3 +170,16 @@ def test_extreme_scores_leave_other_nodes_alone(build, scores, weights):
     out = dm.drop_attention(x, edges, src, dst, p=0.0, backend=build.backend)
     assert out[:2].flatten().tolist() == pytest.approx([*weights, 0.5, 0.5], abs=5e-5)
     assert all(g.isfinite().all() for g in torch.autograd.grad(out[..., 0].sum(), [x, src, dst]))
+
+
+@pytest.mark.parametrize("slope", [0.0, -0.5, 0.2])
+def test_a_score_of_minus_infinity_weighs_nothing_under_any_slope(target, slope):
+    x = torch.eye(3, device=target.device)[:, None].requires_grad_()
+    src = x.new_tensor([[-torch.inf], [-torch.inf], [1.0]]).requires_grad_()
+    edge_index = torch.tensor([[0, 1, 0, 2], [0, 0, 1, 1]], device=target.device)
+    options = {"p": 0.0, "negative_slope": slope, "backend": target.backend}
+    out = dm.drop_attention(x, edge_index, src, torch.zeros_like(src), **options)
+    assert out[:, 0].tolist() == [[0, 0, 0], [0, 0, 1], [0, 0, 0]]
+    for create_graph in (False, True):
+        gradients = torch.autograd.grad(out.sum(), (x, src), None, True, create_graph)
+        assert all(gradient.isfinite().all() for gradient in gradients)

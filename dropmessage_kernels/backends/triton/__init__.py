@@ -12,9 +12,8 @@ from triton.backends.compiler import GPUTarget
 
 from ...graph.work import HUB_EDGES, WorkList
 from ..gpu import MOST_WARPS, Pieces, allocate_pieces
-from ..interface import Gated, Messages, Softmax
+from ..interface import Messages, Softmax
 from .edge_dot import edge_dot_kernel
-from .gated import gated_dot_kernel, gated_sum_kernel
 from .gather_reduce import gather_reduce_kernel, merge_hubs_kernel
 from .strips import BLOCK, OPTIONS
 
@@ -144,32 +143,6 @@ class Triton:
             VECTOR=vector,
             HEAD_LANES=_head_lanes(m),
         )
-
-    def gated(self, m: Messages, terms: Gated, to: str, out: Tensor) -> None:
-        work = m.csr.work_list(self.hub_edges)
-        vector = _vector(m, *terms.value, *terms.gate, *terms.other)
-        gate = (*terms.value, *terms.gate, float(terms.above), float(terms.below))
-        shared = (*_shared_arguments(m, work, vector), *gate)
-        fixed = {"PER_COLUMN": m.per_column, "REAL": _real(m), "VECTOR": vector}
-        heads = work.segments.shape[0] * m.heads
-        if to == "dots":
-            lanes, arguments = _head_lanes(m), (*shared, *terms.other, out)
-            self._launch(
-                gated_dot_kernel, m.device, heads * lanes, arguments, HEAD_LANES=lanes, **fixed
-            )
-            return
-        pieces = allocate_pieces(m, "sum", work.pieces) if to == "rows" else Pieces()
-        self._launch(
-            gated_sum_kernel,
-            m.device,
-            heads * _strips_per_head(m),
-            (*shared, m.weight, out, pieces.value),
-            TRANSPOSED=_sees_direction(m),
-            WEIGHT_BY_HEAD=m.weight_heads > 1,
-            **fixed,
-        )
-        if to == "rows":
-            self._merge_hubs(m, work, "sum", (None, None, out, None, None, 1.0, 0.0), pieces)
 
     def _options(self, real: tl.dtype) -> dict[str, Any]:
         warp = self.target.warp_size
