@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +15,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.nn.modules import module as modules
+from torch.overrides import _get_current_function_mode as top_mode  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 
 OLDEST = "2.11"
@@ -24,13 +28,18 @@ if torch.__version__ < f"{OLDEST}.dev0":  # a TorchVersion, which compares as a 
 try:
     _C = torch._C
     EXTENSION_FILE = _C.__file__
+    FUNCTIONS, TENSOR_METHODS = type(_C._VariableFunctions), _C.TensorBase
     any_requires_grad = _C._any_requires_grad
     is_profiled = torch.autograd._profiler_enabled
     profiled_as = _C._profiler._RecordFunctionFast
     never_compiled = torch._disable_dynamo
     without_modes = _C.DisableTorchFunction
     without_dispatch = _C._DisableTorchDispatch
+    without_dispatch_modes = _disable_current_modes
+    next_node_number = _C._autograd._get_sequence_nr
     without_transforms = _C._DisableFuncTorch
+    pop_mode = _C._pop_torch_function_stack
+    push_mode = _C._push_on_torch_function_stack
     keeping_version = torch.autograd._unsafe_preserve_version_counter
     swap_contents = _C._swap_tensor_impl
     tensor_without_memory = Tensor._make_wrapper_subclass
@@ -117,6 +126,11 @@ def autograd_context() -> tuple[Any, ...]:
     return _C._is_fwd_grad_enabled(), _saving_hooks(True), inference, _functorch_is_active()
 
 
+def is_saving_hooked() -> bool:
+    """As in a checkpoint, whose second run has to save the same tensors as its first."""
+    return _saving_hooks(True) is not None
+
+
 @contextlib.contextmanager
 def autograd_in_a_kernel() -> Iterator[None]:
     """A registered op's kernel runs below autograd, and this lets it use that again."""
@@ -134,10 +148,23 @@ def current_stream(device: torch.device) -> int:
     return _C._cuda_getCurrentRawStream(device.index)
 
 
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """One object for all tensors that share their memory, also under `torch.func`."""
+    with without_modes():
+        while _C._functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = _C._functorch.get_unwrapped(tensor)
+        return tensor.untyped_storage() if _C._has_storage(tensor) else None
+
+
 def memory_of(tensor: Tensor) -> int | None:
     """The same for all tensors that share a storage."""
-    with without_modes():
-        return tensor.untyped_storage()._cdata if _C._has_storage(tensor) else None
+    storage = storage_of(tensor)
+    return None if storage is None else storage._cdata
+
+
+def number_of(node: torch.autograd.graph.Node) -> int:
+    """A thread numbers the nodes of autograd as it makes them."""
+    return node._sequence_nr()
 
 
 def count_writes(*tensors: Tensor) -> int:
@@ -146,9 +173,12 @@ def count_writes(*tensors: Tensor) -> int:
         return sum([0 if tensor.is_inference() else tensor._version for tensor in tensors])
 
 
-def is_registered_op(function: Any) -> bool:
-    """Whether it is one of `torch.ops`."""
-    return isinstance(function, (torch._ops.OpOverloadPacket, torch._ops.OpOverload))
+def registered_name(function: object) -> str | None:
+    """The name by which the dispatcher knows one of `torch.ops`, as "library::op"."""
+    if isinstance(function, torch._ops.OpOverload):
+        function = function.overloadpacket
+    is_op = isinstance(function, torch._ops.OpOverloadPacket)
+    return function._qualified_op_name if is_op else None  # type: ignore[attr-defined]
 
 
 def declares_writes(op: Any) -> bool:
@@ -170,25 +200,102 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-traced_writes: list[int | None] = [None]  # carries a fact from `comptime`, which returns nothing
+class Frames(NamedTuple):
+    site: int  # the same whenever a thread is at the same instruction in each of its frames
+    line: str  # the innermost one outside some folders, as "file:number"
 
 
-def _read_writes(context: Any) -> None:
-    first, *_ = proxies = context.get_local("tensors").as_proxy()
-    is_here = first.node.graph is context.graph() and first.node.op != "placeholder"
-    writes = sum(proxy.node.meta["example_value"]._version for proxy in proxies)
-    traced_writes[0] = writes if is_here else None
+def _frames(frames: list[Any], instructions: list[int], folders: tuple[str, ...]) -> Frames:
+    files = [frame.f_code.co_filename for frame in frames]
+    place = next((i for i, file in enumerate(files) if not file.startswith(folders)), -1)
+    number = frames[place].f_lineno if inspect.isframe(frames[place]) else frames[place].lineno
+    return Frames(hash((*files, *instructions)), f"{files[place]}:{number}")
 
 
-def count_traced_writes(tensors: list[Tensor]) -> None:
-    """`count_writes` under Dynamo, which makes `_version` a symbol, into `traced_writes`.
+def running_frames(folders: tuple[str, ...]) -> Frames:
+    frames = [sys._getframe(1)]
+    while (outer := frames[-1].f_back) is not None:
+        frames.append(outer)
+    return _frames(frames, [frame.f_lasti for frame in frames], folders)
 
-    None if the first tensor is from before a graph break, or from outside the autograd.Function or
-    the checkpoint that is being traced.
-    """
+
+class TracedTensor(NamedTuple):
+    """What Dynamo hides from the code that it traces, or turns into symbols."""
+
+    identity: int
+    memory: int | None
+    layout: str
+    writes: int
+    is_input: bool = False  # of the graph
+    is_in_this_graph: bool = True  # and not outside the autograd.Function or checkpoint at hand
+
+
+def describe_fake(tensor: Tensor) -> TracedTensor:
+    with without_modes():
+        strided = tensor.layout == torch.strided
+        layout = f"{tensor.storage_offset()} {tensor.stride()}" if strided else ""
+    return TracedTensor(id(tensor), memory_of(tensor), layout, count_writes(tensor))
+
+
+dynamo_answer: list[Any] = [None]  # carries a fact from `comptime`, which returns nothing
+
+
+def read_dynamos_answer() -> tuple[Any, ...]:
+    return tuple(dynamo_answer[0])
+
+
+read_dynamos_answer._dynamo_marked_constant = True  # type: ignore[attr-defined]  # without importing it
+
+
+def _answer_tensor(context: Any) -> None:
+    node = context.get_local("tensor").as_proxy().node
+    dynamo_answer[0] = describe_fake(node.meta["example_value"])._replace(
+        is_input=node.op in ("placeholder", "get_attr"),
+        is_in_this_graph=node.graph is context.graph(),
+    )
+
+
+def _answer_frames(context: Any) -> None:
+    frames = [context._i_will_not_complain_if_bc_breaks_InstructionTranslator()]
+    while (outer := getattr(frames[-1], "parent", None)) is not None:
+        frames.append(outer)
+    folders = context.get_local("folders").as_python_constant()
+    dynamo_answer[0] = _frames(frames, [frame.instruction_pointer for frame in frames], folders)
+
+
+def _hint(condition: object) -> bool:
+    hint = condition.node.hint if isinstance(condition, torch.SymBool) else condition
+    return hint is None or bool(hint)
+
+
+def _answer_hint(context: Any) -> None:
+    value = context.get_local("condition")
+    is_known = value.is_python_constant()
+    dynamo_answer[0] = (_hint(value.as_python_constant() if is_known else value.as_fake()),)
+
+
+def may_hold_in_the_example(condition: bool) -> bool:
+    """The tracer adds no guard for it."""
+    if not is_dynamo_compiling():
+        return _hint(condition)
+    from torch._dynamo.comptime import comptime
+
+    comptime(_answer_hint)
+    return read_dynamos_answer()[0]
+
+
+def ask_dynamo_about(tensor: Tensor) -> None:
+    """Puts a TracedTensor into `dynamo_answer`."""
     from torch._dynamo.comptime import comptime  # importing Dynamo takes a second
 
-    comptime(_read_writes)
+    comptime(_answer_tensor)
+
+
+def ask_dynamo_where(folders: tuple[str, ...]) -> None:
+    """Puts the Frames that it is tracing into `dynamo_answer`."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_answer_frames)
 
 
 def coo_indices(matrix: Tensor) -> Tensor:

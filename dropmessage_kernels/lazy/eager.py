@@ -1,41 +1,115 @@
 """The session of an eager call, whose lazy values are placeholders."""
 
 import contextlib
+import itertools
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_internals as internals
-from .ends import Ends
+from .functions import WRITING_OP, Role, Use, library_folders, tensors_in
 from .lowering import rows_of
-from .placeholders import Origin, Placeholder, check_unchanged, placeholders, stand_in
-from .record import Step, ancestry
-from .session import Session, is_write
+from .origins import Origin
+from .placeholders import Placeholder, Recipe, check_unchanged, placeholders, stand_in
+from .record import Step, ancestry, read_modes, replay
+from .session import Session
+from .sums import Sum
 
-_REACHES_MEMORY = frozenset((
-    "__set__", "__ifloordiv__", "__imod__", "__iand__", "__ior__", "__ixor__", "numpy", "__array__",
-    "__dlpack__", "data_ptr", "untyped_storage",
-))  # fmt: skip
-_WANTS_GRADIENT = frozenset(("register_hook", "retain_grad", "grad", "backward"))
+T = TypeVar("T")
 _ESCAPED = "it hands a gathered value to an autograd.Function, a checkpoint or compiled code"
+_clock = itertools.count(1)
+_origins: "weakref.WeakKeyDictionary[torch.UntypedStorage, Origin]" = weakref.WeakKeyDictionary()
+"""They outlive a session, so that a checkpoint's second run finds the same sums as its first."""
+
+
+@contextlib.contextmanager
+def _as_recorded(step: Step) -> Iterator[None]:
+    (grad, dtype), device = step.modes, step.sample.device
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(internals.without_modes())
+        if step.modes != read_modes(device):
+            stack.enter_context(torch.set_grad_enabled(grad))
+            stack.enter_context(torch.autocast(device.type, dtype, dtype is not None))
+        yield
 
 
 class Eager(Session):
-    def __init__(self, ends: Ends) -> None:
-        super().__init__(ends)
+    def __init__(self) -> None:
+        super().__init__()
         self._context = internals.autograd_context()
-        self._values: dict[int, weakref.ref[Placeholder]] = {}  # by their steps' numbers
-        self._escapes: list[Step] = []
+        self._values: weakref.WeakValueDictionary[int, Placeholder] = weakref.WeakValueDictionary()
+        self._escapes: list[Recipe] = []
+        self._told = 0  # how many of those are among the built matrices
+        self._read: set[int | None] = set()  # the memory behind any step
+        self._copies = WeakIdKeyDictionary()
+        self._changes = 0  # to what is behind a step
+        self._mode: TorchFunctionMode | None = None  # while it is off the stack
 
-    def sample(self, op: str, tensor: Tensor) -> Tensor:
-        needs = tensor.requires_grad and torch.is_grad_enabled()
-        return tensor.new_empty((0, *tensor.shape[1:]), requires_grad=needs)
+    def tick(self) -> int:
+        return next(_clock)
+
+    def is_listening(self) -> bool:
+        return not torch.compiler.is_dynamo_compiling() and self.pauses[-1] is None
+
+    def pause(self, owner: object) -> None:
+        super().pause(owner)
+        self._move_mode()
+
+    def resume(self) -> None:
+        super().resume()
+        self._move_mode()
+
+    def _move_mode(self) -> None:
+        """Off torch's stack, it costs nothing."""
+        if self.pauses[-1] is None and self._mode is not None:
+            internals.push_mode(self._mode)
+            self._mode = None
+        elif self.pauses[-1] is not None and getattr(internals.top_mode(), "session", None) is self:
+            self._mode = internals.pop_mode()
+
+    def is_at_home(self) -> bool:
+        return internals.autograd_context() == self._context
+
+    def frames(self) -> internals.Frames:
+        return internals.running_frames(library_folders())
+
+    def layout(self, tensor: Tensor) -> Hashable:
+        place = tensor.storage_offset(), tensor.stride(), tensor.shape
+        return internals.memory_of(tensor), internals.count_writes(tensor), *place
+
+    def is_view(self, tensor: Tensor, other: Tensor) -> bool:
+        return internals.storage_of(tensor) is internals.storage_of(other)
+
+    def marked(self, tensor: Tensor) -> Origin | None:
+        self._tell_escapes()
+        storage = internals.storage_of(tensor)
+        origin = None if storage is None else _origins.get(storage)
+        return (
+            tensor.recipe.step.origin if origin is None and type(tensor) is Placeholder else origin
+        )
+
+    def mark(self, tensor: Tensor, origin: Origin) -> None:
+        if (storage := internals.storage_of(tensor)) is not None:
+            _origins[storage] = origin
+
+    def sample(self, index: Tensor | None, table: Tensor) -> Tensor:
+        needs = table.requires_grad and torch.is_grad_enabled()
+        return table.new_empty((0, *table.shape[1:]), requires_grad=needs)
 
     def count_writes(self, tensors: list[Tensor]) -> int:
         return internals.count_writes(*tensors)
+
+    def own_copy(self, tensor: Tensor) -> Tensor:
+        state = internals.count_writes(tensor), torch.is_grad_enabled()
+        known = self._copies.get(tensor)
+        if known is None or known[0] != state:
+            known = self._copies[tensor] = state, tensor.clone()
+        return known[1]
 
     def can_compute(self, step: Step) -> bool:
         check_unchanged(self.is_unchanged(step))
@@ -43,138 +117,193 @@ class Eager(Session):
 
     def blank(self, step: Step) -> Tensor:
         with internals.without_dispatch():
-            return torch.empty(step.shape(self.edges), dtype=torch.bool, device="meta")
+            return torch.empty(step.shape(), dtype=torch.bool, device="meta")
 
-    def step_of(self, value: Any) -> Step | None:
-        if type(value) is not Placeholder or value.is_filled or value.origin.ends is not self.ends:
-            return None
-        return value.origin.step
+    def step_of(self, value: object) -> Step | None:
+        is_lazy = type(value) is Placeholder and value.recipe.escapes is self._escapes
+        return cast(Placeholder, value).recipe.step if is_lazy else None
+
+    def _behind(self, last: Step) -> list[Tensor]:
+        """The tensors that it is computed from. A step keeps them for its children."""
+        for step in ancestry([last], lambda s: s.rows is not None or s.behind[0] == self._changes):
+            if step.behind[0] != self._changes:
+                self._read.update(map(internals.memory_of, step.reads))
+                earlier = [] if step.rows is not None else [p.behind[1] for p in step.parents]
+                tensors = {id(t): t for t in itertools.chain(step.reads, *earlier)}
+                step.behind = self._changes, list(tensors.values())
+        return last.behind[1]
 
     def value_of(self, step: Step) -> Tensor:
         if step.rows is not None:
             return step.as_given(step.rows)
-        tensors = {id(tensor): tensor for earlier in ancestry([step]) for tensor in earlier.reads}
-        origin = Origin(step, self.ends, self.modes[1], list(tensors.values()))
-        value = stand_in(origin, self._escapes)
-        self._values[step.number] = weakref.ref(value)
+        value = self._values[step.number] = stand_in(
+            Recipe(step, self._behind(step), self._escapes)
+        )
         return value
 
     def _held(self) -> list[Step]:
         """The steps whose lazy values someone refers to."""
-        steps = [self.step_of(reference()) for reference in self._values.values()]
+        steps = [self.step_of(value) for value in list(self._values.values())]
         return [step for step in steps if step is not None]
+
+    def is_held(self, step: Step) -> bool:
+        return self.step_of(self._values.get(step.number)) is step
 
     def _aliases(self, step: Step) -> list[Step]:
         return [other for other in self._held() if other.base() is step.base()]
 
-    def overwrite(self, value: Any, step: Step, run: Any) -> Tensor | None:
-        old = value.origin.step
+    def overwrite(self, value: Tensor, step: Step, use: Use) -> Tensor | None:
+        old = cast(Placeholder, value).recipe.step
         if len(self._aliases(old)) > 1 or old.base().rows is not None:
             return None
         del self._values[old.number]
-        value.become(self.value_of(step))
-        self._values[step.number] = weakref.ref(value)
+        cast(Placeholder, value).become(self.value_of(step))
+        self._values[step.number] = cast(Placeholder, value)
         return value
 
-    def run_rule(self, rule: Any, *args: Any, **kwargs: Any) -> Any:
-        if internals.autograd_context() != self._context:
-            return None
+    def attempt(self, rule: Callable[..., T], *args: object, **kwargs: object) -> T | None:
         try:
-            return rule(self, *args, **kwargs)
+            return rule(*args, **kwargs)
         except (TypeError, ValueError, IndexError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             return None  # the function itself will say what is wrong with its arguments
 
     def settle(self, step: Step, rows: Tensor) -> Tensor:
-        value = self._values.pop(step.number, lambda: None)()
+        value = self._values.pop(step.number, None)
         if value is not None and self.step_of(value) is step:
             is_new = all(rows is not parent.rows for parent in step.parents)
             real = value.become(step.as_given(rows if is_new else rows.view_as(rows)))
             rows = real.movedim(step.axis, 0) if step.axis else real
+        self._changes, step.behind = self._changes + 1, (-1, [])
+        self._read.add(internals.memory_of(rows))
         return super().settle(step, rows)
 
-    @contextlib.contextmanager
-    def _as_recorded(self) -> Iterator[None]:
-        grad, dtype = self.modes
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(internals.without_modes())
-            if self.modes != self.read_modes():
-                stack.enter_context(torch.set_grad_enabled(grad))
-                stack.enter_context(torch.autocast(self.device.type, dtype, dtype is not None))
-            yield
-
-    def _replay(self, step: Step) -> None:
+    def _build(self, last: Step) -> None:
         """The last resort: builds it and all before it, as the function would have."""
-        held = self._held()
-        done: dict[int, Tensor] = {}
-        for earlier in ancestry([step]):
-            rows = earlier.rows
-            if rows is None:
-                rows = earlier.apply(lambda parent: done[parent.number], self.ends)
-                if any(other.base() is earlier.base() for other in held):
-                    rows = self.settle(earlier, rows)
-            done[earlier.number] = rows
+        held = {step.base().number for step in self._held()}
 
-    def _make_real(self, step: Step, reason: str | None, exactly: bool = False) -> None:
+        def compute(step: Step, value_of: Callable[[Step], Tensor]) -> Tensor:
+            if step.rows is not None:
+                return step.rows
+            rows = step.apply(lambda a: value_of(a) if isinstance(a, Step) else a)
+            if step.base().number not in held:
+                return rows
+            if not step.base().is_narrow:
+                step.origin = step.origin._replace(is_built=True)
+            return self.settle(step, rows)
+
+        replay(ancestry([last]), compute)
+
+    def _make_real(self, step: Step, reason: str | None) -> None:
         """With every value that shares its memory."""
         if step.rows is not None:
             return
         self.can_compute(step)
         aliases, base = self._aliases(step), step.base()
-        with self._as_recorded():
-            if exactly and not base.is_narrow:
-                self._replay(base)
+        is_new = base.rows is None
+        with _as_recorded(step):
+            if reason is not None and not base.is_narrow:
+                self._build(base)
             for alias in [step, *aliases]:
+                alias.origin = alias.origin._replace(is_built=base.origin.is_built)
                 rows_of(self, alias)
-        if not base.is_narrow:
-            self.built.append((base.width, reason))
+        if is_new:
+            self.note_built(base, reason)
 
-    def real(self, value: Any, reason: str | None = None) -> Any:
+    def real(self, value: T, reason: str | None = None) -> T:
         for held in placeholders([value]):
-            if (step := self.step_of(held)) is not None:
+            step = self.step_of(held)
+            if step is not None and self.is_at_home():
                 self._make_real(step, reason)
+            else:
+                held.fill()
         return value
 
-    def finish(self) -> None:
+    def keep(self, since: int = 0) -> None:
         for step in sorted(self._held(), key=lambda step: step.number):
-            self._make_real(step, None)
-        self.built += [(step.width, _ESCAPED) for step in self._escapes]
+            if step.number > since:
+                self._make_real(step, None)
+        self._tell_escapes()
+
+    def _tell_escapes(self) -> None:
+        while self._told < len(self._escapes):
+            recipe, self._told = self._escapes[self._told], self._told + 1
+            step = recipe.step
+            self.note_built(step, f"{_ESCAPED} at {recipe.filled_at}")
+            step.origin = step.origin._replace(is_built=not step.is_narrow)
+            self.sets.expect(step.count, origin=step.origin)
+
+    def account(self, found: Sum, count: int, width: int, itemsize: int, origin: Origin) -> None:
+        self._tell_escapes()
+        super().account(found, count, width, itemsize, origin)
+
+    def finish(self) -> None:
+        """Backward gathers again for a filled placeholder, and the nodes may change before it."""
+        self.keep()
+        steps = [step for recipe in self._escapes for step in recipe.steps()]
+        tables = [
+            step.args[0] for step in steps if step.op == "gather" and step.sample.requires_grad
+        ]
+        self.before_write([table for table in tables if not table.is_leaf])
         self._escapes.clear()
 
-    def _force(self, values: list[Any], reason: str) -> None:
-        inside = internals.autograd_context() != self._context
-        for value in values:
-            if (step := self.step_of(value)) is not None and not inside:
-                self._make_real(step, reason, exactly=True)
-            elif type(value) is Placeholder:
-                value.fill()
+    def before_write(self, tensors: list[Tensor]) -> None:
+        written = {internals.memory_of(tensor) for tensor in tensors} & self._read - {None}
+        if not written:
+            return
+        copies: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def before_write(self, tensors: Any, name: str) -> None:
-        written = {internals.memory_of(t) for t in tensors if isinstance(t, Tensor)} - {None}
-        reads = [step for step in self.steps if written & {*map(internals.memory_of, step.reads)}]
-        on_edges = internals.memory_of(self.ends.edge_index) in written
-        if reads or on_edges:
-            stale = [s for s in self._held() if on_edges or any(r in reads for r in ancestry([s]))]
-            values = [self._values[step.number]() for step in stale]
-            self._force(values, f"it calls {name} on what they are gathered from")
+        def copied(value: T) -> T | Tensor:
+            if not isinstance(value, Tensor) or internals.memory_of(value) not in written:
+                return value
+            if id(value) not in copies:
+                with torch.enable_grad():
+                    copies[id(value)] = value, value.clone()
+            return copies[id(value)][1]
 
-    def run_real(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if values := list(placeholders((args, kwargs))):
-            if name in _WANTS_GRADIENT and any(value.origin.step.is_bypassed for value in values):
+        recipes = [self._values[step.number].recipe for step in self._held()]
+        recipes += [recipe for recipe in self._escapes if recipe.step.sample.requires_grad]
+        for step in {step for recipe in recipes for step in recipe.steps()}:
+            before = internals.count_writes(*step.reads)
+            if step.op == "gather" and step.args and copied(step.args[1]) is not step.args[1]:
+                step.key = self.key_of(copied(step.args[1]))
+            step.args, step.reads = [*map(copied, step.args)], [*map(copied, step.reads)]
+            step.rows, step.nodes, step.cheaper = copied(step.rows), None, None
+            step.writes = (step.writes or 0) - before + internals.count_writes(*step.reads)
+        for recipe in recipes:
+            before, recipe.tensors = (
+                internals.count_writes(*recipe.tensors),
+                [*map(copied, recipe.tensors)],
+            )
+            recipe.writes += internals.count_writes(*recipe.tensors) - before
+        self._changes += 1
+
+    def _written_by(self, use: Use) -> list[Tensor]:
+        if use.function is WRITING_OP:
+            return tensors_in([use.args, use.kwargs])
+        if use.function.name in ("embedding", "embedding_bag"):
+            return tensors_in(use.args[1:2]) if use.kwargs.get("max_norm") is not None else []
+        if use.kwargs.get("out") is not None:
+            return tensors_in(use.kwargs["out"])
+        is_exposed = use.writes() or use.function.role is Role.EXPOSES
+        return tensors_in(use.argument(0, "input", "tensor")) if is_exposed else []
+
+    def run_real(self, use: Use) -> object:
+        role, written = use.function.role, self._written_by(use)
+        if values := list(placeholders((use.args, use.kwargs))):
+            if role is Role.DIFFERENTIATES and any(v.recipe.step.is_bypassed for v in values):
                 raise RuntimeError(
-                    f"{name} comes after a fused step has used this gathered value, so it would "
-                    "miss a part of the gradient; call retain_grad() on the value before using it"
+                    f"{use.function.name} comes after a fused step has used this gathered value, "
+                    "so it would miss a part of the gradient; call retain_grad() on the value "
+                    "before using it"
                 )
-            self._force(values, f"it calls {name} on gathered values")
-        if internals.is_registered_op(func):
-            written = [*args, *kwargs.values()] if internals.declares_writes(func) else []
-        elif name in ("embedding", "embedding_bag"):
-            written = args[1:2] if kwargs.get("max_norm") is not None else []
-        elif is_write(name, kwargs) or name in _REACHES_MEMORY or kwargs.get("out") is not None:
-            written = internals.tree_leaves(kwargs.get("out", args[:1] or kwargs.get("input")))
-        else:
-            written = []
-        if written:
-            self.before_write(written, name)
-        return func(*args, **kwargs)
+            # As in `state += message`, where the model keeps a matrix anyway.
+            updates = role is Role.OTHER and written and self.step_of(written[0]) is None
+            self.before_write(written if updates else [])
+            self.real(values, None if updates else self.because(use))
+        self.before_write(written)
+        if role is not Role.DIFFERENTIATES:
+            return use.run()
+        with self.paused():  # a checkpoint may run a module again
+            return use.run()

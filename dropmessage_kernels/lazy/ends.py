@@ -1,6 +1,7 @@
 """The edges of one call. They are planned only if a kernel needs them."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,11 @@ from ..graph.cache import plan_for, rows_plan
 from ..graph.edges import RawEdges
 from ..graph.form import Form
 from ..graph.plan import Plan
+from ..graph.topology import check_count
 from ..mask import PER_SOURCE_MODES, Mask
 from ..ops.scatter import mask_rows, row_thresholds
 from ..ops.sinks import send_rows
-from ..torch_internals import is_eager
+from ..torch_internals import is_eager, memory_of
 
 
 class Identity(NamedTuple):
@@ -28,6 +30,12 @@ class Identity(NamedTuple):
 ANONYMOUS = Identity()
 
 
+def is_by_source(mask: Mask) -> bool:
+    """Whether its draws or its rates go by each edge's source."""
+    per_node = mask.thresholds is not None and mask.thresholds.dim() > 0
+    return mask.seed is not None and (per_node or mask.mode in PER_SOURCE_MODES)
+
+
 class Ends:
     def __init__(
         self, edge_index: Tensor, flipped: bool, backend: str, identity: Identity = ANONYMOUS
@@ -39,10 +47,24 @@ class Ends:
         if self._plan is not None:
             self.nodes = {"source": self._plan.sources, "target": self._plan.targets}
         self._read: dict[str, Tensor | None] = {}
+        self._indices: dict[str, Tensor] = {}
+        self.keys: dict[str, Hashable] = {}  # by which a session knows each end's index
+
+    def row(self, end: str) -> Tensor:
+        return self.edge_index[int(self.flipped == (end == "source"))]
 
     def index(self, end: str) -> Tensor:
         """As int64, because torch's scatter has a wrong gradient on the CPU for int32 indices."""
-        return self.edge_index[int(self.flipped == (end == "source"))].long()
+        if end not in self._indices:
+            self._indices[end] = self.row(end).long()
+        return self._indices[end]
+
+    def end_of(self, key: Hashable, nodes: int) -> str | None:
+        """The end that has this index, and can have so many nodes."""
+        for end, own in self.keys.items():
+            if own == key and self.fits(end, nodes):
+                return end
+        return None
 
     def fits(self, end: str, count: int) -> bool:
         """Whether that can be the number of nodes at one end. If none is known, it now is."""
@@ -55,6 +77,8 @@ class Ends:
             for end in ("source", "target"):
                 if self.nodes[end] is None:
                     self.nodes[end] = max(int(self.index(end).max()) + 1, 0) if self.count else 0
+                if not torch.compiler.is_compiling():
+                    check_count(self.nodes[end], "nodes")
             first, second = [self.nodes["source"], self.nodes["target"]][
                 :: -1 if self.flipped else 1
             ]
@@ -76,6 +100,16 @@ class Ends:
             return nodes
         other = nodes.detach().index_select(0, self.index(end)[:1])
         return nodes.where(is_read.view(-1, *[1] * (nodes.dim() - 1)), other)
+
+    def is_anonymous(self, backend: str) -> bool:
+        """Whether they serve code that has only their indices, and asks for that back end."""
+        has_ids = self.identity.edge_id is not None or self.identity.source_id is not None
+        return backend == self.backend and not has_ids
+
+    def gives_the_mask_of(self, other: "Ends | None", mask: Mask) -> bool:
+        """Whether both have the same ids and rates for this mask. None has the positions."""
+        own, theirs = self.identity.edge_id, None if other is None else other.identity.edge_id
+        return other is self or (own is theirs and not is_by_source(mask))
 
     def _for_rows(self, messages: Tensor, mask: Mask) -> tuple[Mask, Tensor | None, Tensor | None]:
         """The mask, the edges' ids and the sources', for a graph whose source e is row e."""
@@ -108,3 +142,23 @@ class Ends:
         raw = RawEdges(targets, None, edge_id, source_id)
         plan = rows_plan(raw, self.nodes["target"], self.backend, self._plan)
         return send_rows(Call(plan, mask, self.backend), messages, how)
+
+
+def as_rows_of_one(source: Tensor, target: Tensor) -> tuple[Tensor, bool] | None:
+    """An edge_index that is a view of both, so that its sort is found again, and whether the
+    targets come first in it."""
+    if not is_eager(source, target) or memory_of(source) != memory_of(target):
+        return None
+    if source.stride() != target.stride() or source.dtype != target.dtype:
+        return None
+    gap = int(target.storage_offset() - source.storage_offset())
+    first = source if gap >= 0 else target
+    return first.as_strided((2, len(first)), (abs(gap), first.stride(0))), gap < 0
+
+
+def drop_rows(messages: Tensor, mask: Mask, ends: Ends | None) -> Tensor:
+    """Without `ends`, the mask goes by the rows' positions."""
+    if ends is not None:
+        return ends.drop(messages, mask)
+    rows = messages.reshape(messages.shape[0], math.prod(messages.shape[1:]))
+    return mask_rows(rows, mask, None, None, "auto").view(messages.shape)

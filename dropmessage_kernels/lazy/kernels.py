@@ -124,13 +124,13 @@ def can_reduce(product: Product, how: str, mask: Mask) -> bool:
 
 
 def reduce_product(
-    call: Call, product: Product, like: Step, how: str, compute: Compute, rows_of: Compute
+    call: Call, product: Product, like: Step, how: str, nodes: Tensor, rows_of: Compute
 ) -> Tensor:
     """Masks and reduces in one kernel."""
     weight = _weight(product, rows_of, like, call.plan.positions)
     heads = 1 if weight is None else weight.shape[1]
     weight = weight.squeeze(1) if weight is not None and heads == 1 else weight
-    x = _by_head(compute(product.source), like, heads)
+    x = _by_head(nodes, like, heads)
     shares = how in ("amax", "amin") and weight is None and call.mask.seed is None
     out = reduce_messages(call, x, weight, how.removeprefix("a"), shares)
     return out if out.shape[1:] == like.columns else out.view(out.shape[0], *like.columns)

@@ -3,42 +3,44 @@
 So every reference, view and autograd hook behaves as if the rows had been gathered at the start.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
 from ..ops.tiles import backward_of
-from .ends import Ends
-from .record import Step
+from .functions import library_folders
+from .record import Step, ancestry, replay
 
 
-class Origin(NamedTuple):
+class Recipe:
     """All that it takes to compute a placeholder, also after its session has ended."""
 
-    step: Step
-    ends: Ends
-    autocast: torch.dtype | None
-    tensors: list[Tensor]  # those behind the step
+    def __init__(self, step: Step, tensors: list[Tensor], escapes: list["Recipe"]) -> None:
+        self.step, self.tensors = step, tensors  # those behind it, which get its gradient
+        self.writes = internals.count_writes(*tensors)
+        self.escapes = escapes  # its session's list, which it joins when it is filled
+        self.filled_at: str | None = None  # the user's line
+
+    def steps(self) -> list[Step]:
+        own = {id(tensor) for tensor in self.tensors}
+        return ancestry([self.step], lambda step: id(step.rows) in own)
 
     def replay(self, tensors: list[Tensor]) -> Tensor:
         """In plain torch, with other tensors in the place of its own."""
+        check_unchanged(internals.count_writes(*self.tensors) == self.writes)
         other = {id(own): tensor for own, tensor in zip(self.tensors, tensors, strict=True)}
-        done: dict[int, Tensor] = {}
 
-        def value_of(step: Any) -> Any:
-            if not isinstance(step, Step):
-                return other.get(id(step), step)
-            if id(step.rows) in other:
-                return other[id(step.rows)]
-            if step.number not in done:
-                done[step.number] = step.apply_to([value_of(arg) for arg in step.args], self.ends)
-            return done[step.number]
+        def compute(step: Step, value_of: Callable[[Step], Tensor]) -> Tensor:
+            if step.rows is not None and (id(step.rows) in other or not step.args):
+                return other.get(id(step.rows), step.rows)
+            return step.apply(lambda a: value_of(a) if isinstance(a, Step) else other.get(id(a), a))
 
-        with torch.autocast(tensors[0].device.type, self.autocast, self.autocast is not None):
-            return self.step.as_given(value_of(self.step))
+        dtype = self.step.modes.autocast
+        with torch.autocast(self.step.sample.device.type, dtype, dtype is not None):
+            return self.step.as_given(replay(self.steps(), compute))
 
 
 class Placeholder(Tensor):
@@ -47,17 +49,12 @@ class Placeholder(Tensor):
 
     __torch_function__ = internals.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
-    origin: Origin
-    writes: int  # to the origin's tensors
-    escapes: list[Step]  # its session's list of the steps that were filled
-    is_filled = False
+    recipe: Recipe
 
     def fill(self) -> None:
-        if self.is_filled:
+        recipe = self.recipe
+        if recipe.filled_at is not None:
             return
-        check_unchanged(internals.count_writes(*self.origin.tensors) == self.writes)
-        self.is_filled = True
-        self.escapes.append(self.origin.step)
         with (
             internals.without_transforms(),
             internals.without_modes(),
@@ -65,8 +62,11 @@ class Placeholder(Tensor):
             internals.without_dispatch(),
             internals.keeping_version(() if self.is_inference() else self),
         ):
-            real = self.origin.replay(self.origin.tensors).contiguous()
+            real = recipe.replay(recipe.tensors).contiguous()
             self.set_(real.untyped_storage(), real.storage_offset(), real.shape, real.stride())
+        recipe.filled_at = internals.running_frames(library_folders()).line
+        recipe.escapes.append(recipe)
+        recipe.escapes = []  # or it would hold itself
 
     def become(self, real: Tensor) -> Tensor:
         """Takes over `real`'s memory and autograd history, and keeps its own identity."""
@@ -103,9 +103,9 @@ class _StandIn(torch.autograd.Function):
     """Leads the gradient of a filled placeholder to the tensors behind it."""
 
     @staticmethod
-    def forward(ctx: Any, origin: Origin, *tensors: Tensor) -> Tensor:
-        ctx.origin, (step, ends, _, _) = origin, origin
-        shape, device = step.shape(ends.count), ends.edge_index.device
+    def forward(ctx: Any, recipe: Recipe, *tensors: Tensor) -> Tensor:
+        ctx.recipe, step = recipe, recipe.step
+        shape, device = step.shape(), step.sample.device
         out = internals.tensor_without_memory(Placeholder, shape, dtype=step.dtype, device=device)
         if not step.sample.requires_grad:
             ctx.mark_non_differentiable(out)
@@ -113,17 +113,16 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        origin, wanted = ctx.origin, ctx.needs_input_grad[1:]
-        backward = backward_of(lambda _, tensors: [origin.replay(tensors)], wanted)
-        found = iter(backward(None, [*origin.tensors, grad]))
+        recipe, wanted = ctx.recipe, ctx.needs_input_grad[1:]
+        backward = backward_of(lambda _, tensors: [recipe.replay(tensors)], wanted)
+        found = iter(backward(None, [*recipe.tensors, grad]))
         return None, *[next(found) if needed else None for needed in wanted]
 
 
 _apply_stand_in = super(torch.autograd.Function, _StandIn).apply
 
 
-def stand_in(origin: Origin, escapes: list[Step]) -> Placeholder:
-    value = _apply_stand_in(origin, *origin.tensors)
-    value.origin, value.escapes = origin, escapes
-    value.writes = internals.count_writes(*origin.tensors)
+def stand_in(recipe: Recipe) -> Placeholder:
+    value = _apply_stand_in(recipe, *recipe.tensors)
+    value.recipe = recipe
     return value

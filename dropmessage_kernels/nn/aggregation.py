@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import aggr
 
+from ..lazy.ends import Ends
 from ..lazy.lowering import Wanted, dropped, extremum, reduce
 from ..lazy.record import Step
 from ..lazy.session import Session
@@ -85,19 +86,20 @@ class _Scaler:
         return getattr(self.module, name)
 
 
-def _combine(module: Any, take: Callable[[], Tensor], session: Session, dim: int) -> Tensor:
+def _combine(module: Any, take: Callable[[], Tensor], index: Tensor, dim: int) -> Tensor:
     if type(module) is aggr.MultiAggregation:
-        return module.combine([_combine(part, take, session, dim) for part in module.aggrs])
+        return module.combine([_combine(part, take, index, dim) for part in module.aggrs])
     if type(module) is not aggr.DegreeScalerAggregation:
         return take()
-    out = _combine(module.aggr, take, session, dim)
-    index = session.ends.index("target")
+    out = _combine(module.aggr, take, index, dim)
     return type(module).forward(_Scaler(module, out), out, index, None, out.shape[dim], dim)
 
 
-def aggregate_lazily(module: Any, session: Session, step: Step, mask: Mask) -> Tensor:
+def aggregate_lazily(module: Any, session: Session, ends: Ends, step: Step, mask: Mask) -> Tensor:
     """All of a list's aggregations share one pass over the edges."""
-    x = dropped(session, step, mask)
-    found = reduce(session, [_wanted(single, session, x, mask) for single in _singles(module)])
+    x = dropped(session, step, mask, ends)
+    found = reduce(
+        session, ends, [_wanted(single, session, x, mask) for single in _singles(module)]
+    )
     found = [torch.movedim(out, 0, step.axis) if step.axis else out for out in found]
-    return _combine(module, lambda: found.pop(0), session, step.axis)
+    return _combine(module, lambda: found.pop(0), ends.index("target"), step.axis)

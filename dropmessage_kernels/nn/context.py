@@ -1,4 +1,4 @@
-"""What one thread hands through a layer's `forward`, which has no argument for it."""
+"""What one thread hands through a layer's `forward`, in and out, which has no argument for it."""
 
 import contextlib
 import threading
@@ -9,20 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..lazy.calling import warn
 from ..lazy.ends import Identity
+from ..lazy.sums import Sum
 from ..mask import Mask, Seed
 from ..seeds import draw_seed
 
 
-class Sent(NamedTuple):
-    """One hop or `edge_updater`, as `explain` records it."""
+class Log:
+    """What `explain` is told."""
 
-    layer: torch.nn.Module
-    way: str  # "kernel", "tiles" or "built"
-    reason: str | None  # why it is no kernel
-    edges: int
-    nodes: tuple[int, ...]  # at either end
-    row_bytes: int  # of the messages that were not built
+    def __init__(self) -> None:
+        self.sums: list[Sum] = []
+        self.multiplying: set[torch.nn.Module] = set()  # stock's sparse product builds nothing
 
 
 class KnownEdges(NamedTuple):
@@ -60,7 +59,7 @@ class _Context(threading.local):
     def __init__(self) -> None:
         self.known: tuple[KnownEdges, ...] = ()
         self.replay: Replay | None = None
-        self.log: list[Sent] | None = None
+        self.log: Log | None = None
         self.on_shard: Any = None  # see sharded.py
         self.visit: Any = None  # see memos.py
 
@@ -76,3 +75,22 @@ def setting(name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(context, name, outer)
+
+
+def report(sums: list[Sum]) -> None:
+    """Tells `explain` how the messages were sent, or else warns, once, of each built matrix."""
+    compiling, told = torch.compiler.is_compiling(), []
+    if not compiling and context.log is not None:
+        context.log.sums += sums
+        return
+    for found in sums:
+        owner: Any = found.owner
+        if found.is_kept and not compiling and found.number not in owner._kept_sums:
+            owner._kept_sums = (*owner._kept_sums, found.number)
+        if found.way != "built" or (owner._is_layer and owner.explain):
+            continue
+        if found.reason not in told and (compiling or found.reason not in owner._warned):
+            warn(f"{type(owner).__name__} builds its message matrix, because {found.reason}")
+        if not compiling and found.reason not in owner._warned:
+            owner._warned = (*owner._warned, found.reason)
+        told.append(found.reason)

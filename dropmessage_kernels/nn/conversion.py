@@ -1,64 +1,44 @@
-"""Turns the layers of a PyG model into ones that drop messages, and back."""
+"""Turns the layers of a model into ones that drop messages, and back."""
 
+import importlib
 import sys
 import warnings
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
-import torch_geometric.nn as pyg
 from torch.nn.utils import parametrize
 
 from ..backends import check_backend
-from ..mask import check_mode
-from . import memos, pyg_internals
-from .dropping import OWN_ATTRIBUTES, Dropping, read_rate
-from .entry import converted_class
-from .gat import GATConv
-from .gcn import APPNP, GCN2Conv, GCNConv
-from .neighbours import GINConv, GraphConv, SAGEConv
-from .normalisation import FirstGraph
+from . import memos
+from .by_hand import by_hand_class, is_by_hand, outside_layers
 from .parents import hook_parents, unhook_parents
-from .propagation import why_built
-from .relations import RGCNConv
 from .selection import LayerFilter, LayerModes, LayerRates, choose_layers, choose_values
-from .shortcut import check_linear
+from .settings import OWN_ATTRIBUTES, Settings, is_layer, read_mode, read_rate
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-# Exact classes only: a subclass may have changed its `forward`.
-_OURS = {
-    ours._stock_class: ours
-    for ours in (APPNP, GATConv, GCN2Conv, GCNConv, GINConv, GraphConv, RGCNConv, SAGEConv)
-}
 _GRAPH_LAYERS = ("torch_geometric.nn.conv.", "torch_geometric.nn.dense.dense_")
 
 
-def _is_convertible(layer: torch.nn.Module) -> bool:
-    return isinstance(layer, (pyg.MessagePassing, Dropping))
+def pyg_layers() -> ModuleType:
+    """It imports PyG, which a model without layers does not need."""
+    importlib.import_module(".pyg_versions", __package__).check_features()
+    return importlib.import_module(".swapping", __package__)
 
 
-def _has_two_orders(layer: torch.nn.Module) -> bool:
-    base = parametrize.type_before_parametrizations(layer)
-    return issubclass(_OURS.get(base, base), (GCNConv, GATConv))
-
-
-def _set_class(layer: Any, cls: type) -> None:
-    pyg_internals.unbind_propagate(layer)
-    own = type(layer)
-    if parametrize.is_parametrized(layer):  # its properties are on a subclass that torch made
+def _set_class(module: Any, cls: type) -> None:
+    if is_layer(module):
+        pyg_layers().unbind_propagate(module)
+    own = type(module)
+    if parametrize.is_parametrized(module):  # its properties are on a subclass that torch made
         cls = type(own.__name__, (cls,), dict(vars(own)))
-    layer.__class__ = cls
-
-
-def _read_mode(mode: str | None) -> str | None:
-    if mode is not None:
-        check_mode(mode)
-    return mode
+    module.__class__ = cls
 
 
 def _check_names(name: str, layer: torch.nn.Module) -> None:
-    for attribute in () if isinstance(layer, Dropping) else OWN_ATTRIBUTES:
-        if hasattr(layer, attribute):
+    for attribute in () if isinstance(layer, Settings) else OWN_ATTRIBUTES:
+        if hasattr(layer, attribute) and attribute != memos.ATTRIBUTE:
             raise ValueError(
                 f"{_label(name, layer)} has an attribute {attribute} of its own, which converting "
                 "would replace; rename it, or leave the layer out with layers="
@@ -81,42 +61,53 @@ def _is_out_of_reach(layer: torch.nn.Module) -> bool:
     is_graph_layer = not isinstance(layer, torch.nn.Sequential) and any(
         base.__module__.startswith(_GRAPH_LAYERS) for base in type(layer).__mro__
     )
-    return is_graph_layer and not any(map(_is_convertible, layer.modules()))
+    return is_graph_layer and not any(map(is_layer, layer.modules()))
 
 
-def _report(model: torch.nn.Module, layers: dict[str, Any], verbose: bool, filtered: bool) -> None:
-    fused, notes = [], []
+def _report(model: torch.nn.Module, chosen: dict[str, Any], verbose: bool, filtered: bool) -> None:
+    """Whether a layer is fused is known only once it runs."""
+    layers, notes = {name: layer for name, layer in chosen.items() if is_layer(layer)}, []
     for name, layer in layers.items():
-        reason = why_built(layer) if isinstance(layer, pyg.MessagePassing) else None
-        if reason is not None:
+        if (reason := pyg_layers().why_built(layer)) is not None:
             notes.append(f"{_label(name, layer)} is masked but not fused: {reason}")
             layer._warned = (*layer._warned, reason)
-        else:
-            fused.append(_label(name, layer))
     if not filtered:
         modules = model.named_modules()
         notes += [
             f"{_label(*named)} drops nothing" for named in modules if _is_out_of_reach(named[1])
         ]
-    if not layers:
-        notes.append("no layer was chosen" if filtered else "the model has no MessagePassing layer")
-    if verbose and fused:
-        print(f"dm.convert: fused {', '.join(fused)}", file=sys.stderr)
+    if not chosen:
+        nothing = "the model has no MessagePassing layer, nor a forward to follow by hand"
+        notes.append("no layer was chosen" if filtered else nothing)
+    kinds = dict.fromkeys(type(module).__name__ for module in chosen.values() if is_by_hand(module))
+    done = [f"converted {', '.join(_label(*named) for named in layers.items())}"] * bool(layers)
+    done += [f"follows the gathers and scatters of {', '.join(kinds)}"] * bool(kinds)
+    if verbose and done:
+        print(f"dm.convert: {'; '.join(done)}", file=sys.stderr)
     if notes:
         warnings.warn(f"dm.convert: {'; '.join(notes)}", RuntimeWarning, stacklevel=3)
+
+
+def _convertible(model: torch.nn.Module, by_hand: bool | None) -> dict[str, torch.nn.Module]:
+    if by_hand is None and any(map(is_layer, model.modules())):
+        others = set(filter(is_by_hand, model.modules()))
+    else:
+        others = {module for _, module in outside_layers(model) if by_hand is not False}
+    return {name: m for name, m in model.named_modules() if is_layer(m) or m in others}
 
 
 def convert(
     model: Model,
     message_dropout: LayerRates = 0.0,
     *,
+    by_hand: bool | None = None,
     layers: LayerFilter = None,
     drop_mode: LayerModes = None,
     aggregate_first: bool | None = None,
     backend: str | None = None,
     verbose: bool = True,
 ) -> Model:
-    """Gives the message-passing layers of a model DropMessage, in place. Returns the model.
+    """Gives the message passing of a model DropMessage, in place. Returns the model.
 
     Parameter objects and `state_dict` keys stay. A layer that has to build its message matrix warns
     once, and says why; `explain` lists them all. A setting that is not given stays as it is in a
@@ -124,7 +115,10 @@ def convert(
 
     Args:
         message_dropout: One rate for all layers, a dict from patterns to rates (the first match
-            counts; other layers get 0), or a function of a layer's name and the layer.
+            counts; other layers get 0), or a function of a layer's name and the layer. The pattern
+            `name#k` stands for sum k of a module that has several, and `name#*` for all.
+        by_hand: Also follow gathers and scatters outside PyG's layers. Each module with a `forward`
+            of its own then counts as a layer. Default: only if the model has no PyG layer.
         layers: Which to convert: a pattern, several, or a function of a name and a layer. A pattern
             is the name of a layer or of a module around it, and may hold `*`. Default: all.
         drop_mode: As `mode` in the ops, chosen in the same ways as the rate. Default: "message".
@@ -132,68 +126,72 @@ def convert(
         verbose: Print the names of the converted layers to standard error.
 
     Example:
-        >>> model = convert(pyg.GCN(16, 32, num_layers=2), {"convs.0": 0.2}, verbose=False)
+        >>> from torch_geometric.nn import GCN
+        >>> model = convert(GCN(16, 32, num_layers=2), {"convs.0": 0.2}, verbose=False)
         >>> [conv.message_dropout for conv in model.convs]
         [0.2, 0.0]
     """
     _check_model(model)
     check_backend(backend or "auto")
-    found = {name: layer for name, layer in model.named_modules() if _is_convertible(layer)}
-    chosen = choose_layers(found, layers)
+    if not isinstance(by_hand, bool | None):
+        raise TypeError(f"by_hand must be True, False or None, got {by_hand!r}")
+    chosen = choose_layers(_convertible(model, by_hand), layers)
     rates: dict[str, Any] = choose_values(
         chosen, message_dropout, "message_dropout", read_rate, 0.0
     )
-    modes = choose_values(chosen, drop_mode, "drop_mode", _read_mode, None)
+    modes = choose_values(chosen, drop_mode, "drop_mode", lambda m: m and read_mode(m), None)
     for name, layer in chosen.items():  # before anything has changed
         _check_names(name, layer)
-        if aggregate_first and _has_two_orders(layer):
-            check_linear(layer)
+        if aggregate_first and is_layer(layer):
+            pyg_layers().check_aggregate_first(layer)
 
+    for module in filter(is_by_hand, model.modules() if by_hand is False else ()):
+        _restore(module, vars(type(module))["_stock_class"])
     for name, layer in chosen.items():
-        if not isinstance(layer, Dropping):
-            base: Any = parametrize.type_before_parametrizations(layer)
-            _set_class(layer, _OURS.get(base) or converted_class(base))
+        if not isinstance(layer, Settings):
+            base = parametrize.type_before_parametrizations(layer)
+            _set_class(layer, (pyg_layers().class_for if is_layer(layer) else by_hand_class)(base))
         mode = modes[name] or getattr(layer, "drop_mode", "message")
         layer._configure(rates[name], mode, backend or getattr(layer, "backend", "auto"))
-        if isinstance(layer, (GCNConv, GATConv)):
-            before = getattr(layer, "aggregate_first", False)
-            layer.aggregate_first = before if aggregate_first is None else aggregate_first
+        layer._converted_as = name
+        if is_layer(layer):
+            pyg_layers().set_aggregate_first(layer, aggregate_first)
     hook_parents(model)
     _report(model, chosen, verbose, layers is not None)
     return model
 
 
+def _restore(module: torch.nn.Module, stock: type) -> None:
+    for name in OWN_ATTRIBUTES:
+        vars(module).pop(name, None)
+    _set_class(module, stock)
+    if is_layer(module):
+        pyg_layers().restore(module)
+
+
 def revert(model: Model) -> Model:
-    """Undoes `convert`, in place: plain PyG layers with the same parameters. Returns the model.
+    """Undoes `convert`, in place: the plain classes with the same parameters. Returns the model.
 
     It can then be scripted, traced, exported to ONNX, or unpickled without this package.
 
     Example:
-        >>> model = revert(convert(pyg.GCN(16, 32, num_layers=2), 0.2, verbose=False))
-        >>> type(model.convs[0]) is pyg.GCNConv
+        >>> from torch_geometric.nn import GCN, GCNConv
+        >>> model = revert(convert(GCN(16, 32, num_layers=2), 0.2, verbose=False))
+        >>> type(model.convs[0]) is GCNConv
         True
     """
     _check_model(model)
-    layers: dict[Any, type] = {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, Dropping):
-            ours: Any = parametrize.type_before_parametrizations(layer)
-            stock = vars(ours).get("_stock_class")
-            if stock in (None, pyg.MessagePassing, torch.nn.Module):
-                raise ValueError(f"{_label(name, layer)} has no counterpart in PyG to revert to")
-            layers[layer] = stock
+    stocks: dict[torch.nn.Module, type] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Settings):
+            stock = vars(parametrize.type_before_parametrizations(module)).get("_stock_class")
+            if stock is None or (is_layer(module) and not pyg_layers().is_whole_layer(stock)):
+                raise ValueError(f"{_label(name, module)} has no counterpart in PyG to revert to")
+            stocks[module] = stock
 
     unhook_parents(model)
     for module in model.modules():
         memos.forget(module)
-    for layer, stock in layers.items():
-        state, edges, matrix = vars(layer), pyg_internals.CACHED_EDGES, pyg_internals.CACHED_MATRIX
-        for name in (*OWN_ATTRIBUTES, *["aggregate_first"] * (stock in _OURS)):
-            state.pop(name, None)
-        if isinstance(state.get(edges), FirstGraph):
-            state[edges] = tuple(state[edges])
-        if isinstance(state.get(matrix), FirstGraph):
-            state[matrix] = None
-        _set_class(layer, stock)
-        pyg_internals.restore_propagate(layer)
+    for module, stock in stocks.items():
+        _restore(module, stock)
     return model

@@ -10,12 +10,20 @@ from torch import Tensor
 
 from ..distributed import Shard
 from ..graph import Graph
+from ..lazy import calling
 from ..lazy.ends import Identity
+from ..lazy.functions import tensors_behind
+from ..lazy.mode import is_edge_index
+from ..lazy.origins import is_same
+from ..lazy.sizes import row_bytes
 from ..mask import Seed
-from ..torch_internals import is_under_dynamo, never_compiled
-from .context import KnownEdges, Replay, context, setting
+from ..ops.tiles import tile_bytes
+from ..torch_internals import exporter, is_traced, is_under_dynamo, never_compiled
+from .context import KnownEdges, Replay, context, report, setting
 from .dropping import Dropping
-from .memos import Visit
+from .memos import visit
+from .pyg_internals import are_stock
+from .settings import Settings, needs_revert, subclass
 from .sharded import OnShard
 
 _NO_WEIGHTS = ("size", "batch", "return_attention_weights")
@@ -34,15 +42,42 @@ def _open(layer: Any, value: Any, known: list[KnownEdges]) -> Any:
     return known[-1].edge_index
 
 
+def _may_defer(layer: Dropping, given: list[Tensor]) -> bool:
+    """Whether `forward` may compute a filter for the edges that is larger than a tile.
+
+    PyG's own does that only from edge features. Under the compiler, so must any.
+    """
+    counts = [t.shape[1] for t in given if is_edge_index(t) and t.layout == torch.strided]
+    if not counts or context.on_shard is not None:
+        return False
+    floats, count = [t for t in given if t.is_floating_point() and t.dim()], counts[0]
+    if not is_traced():
+        if context.log is not None:
+            return True
+        if count * row_bytes(floats, 0) <= tile_bytes(given[0].device):
+            return False
+        if not are_stock(layer._stock_class.forward):
+            return True
+    return any(t.dim() > 1 and is_same(t.shape[0], count) for t in floats)
+
+
 def _visit(forward: Any, layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if context.replay is not None:
-        context.replay.hops[id(layer)] = 0
-    visit, out = Visit(layer, True, (*args, *kwargs.values())), None
-    try:
-        out = forward(layer, *args, **kwargs)
-    finally:
-        visit.end(out, has_failed=out is None)
-    return out
+    inputs = (*args, *kwargs.values())
+
+    def run() -> object:
+        return forward(layer, *args, **kwargs)
+
+    def follow() -> object:
+        given = tensors_behind(inputs)
+        if (name := exporter()) is not None:
+            raise needs_revert(layer, name)
+        if calling.listening_session() is None and not _may_defer(layer, given):
+            return run()
+        call = layer._new_call()
+        call.is_lazy, call.is_optional = context.on_shard is None, True
+        return calling.follow(call, given, run, report)
+
+    return visit(layer, True, inputs, follow)
 
 
 _visit_uncompiled = never_compiled(_visit)
@@ -137,21 +172,11 @@ _wrapped = functools.lru_cache(32)(wrap_forward)
 
 
 @functools.cache
-def converted_class(base: Any) -> type[Dropping]:
-    """A subclass of any layer, under the same name, that masks its messages."""
-
-    def reduce(self: Dropping, protocol: int) -> tuple[Any, ...]:
-        return restore_converted, (base,), self.__getstate__()
-
-    @functools.wraps(base.forward)
-    def forward(self: Dropping, *args: Any, **kwargs: Any) -> Any:
-        return base.forward(self, *args, **kwargs)  # whatever that is by now
-
-    return type(
-        base.__name__, (Dropping, base), {"__reduce_ex__": reduce, "forward": wrap_forward(forward)}
-    )
+def converted_class(base: Any) -> type[Settings]:
+    """A subclass of any layer that masks its messages."""
+    return subclass(base, Dropping, wrap_forward, restore_converted)
 
 
-def restore_converted(base: type) -> Dropping:
+def restore_converted(base: type) -> Settings:
     """Pickles of converted models name this function."""
     return object.__new__(converted_class(base))

@@ -1,40 +1,45 @@
 """explain: how each layer of a model sends its messages on given inputs, and what it keeps."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch_geometric.nn import MessagePassing
 
-from ..lazy.session import name_of
-from ..torch_internals import memory_of, saved_by, tree_leaves
-from .context import Sent, setting
-from .dropping import Dropping
+from .. import torch_internals as internals
+from ..lazy import calling
+from ..lazy.eager import Eager
+from ..lazy.functions import tensors_behind
+from ..lazy.mode import Following
+from ..lazy.sums import KEPT, Call, Sum
+from ..mask import KEEP_ALL
+from .by_hand import outside_layers
+from .context import Log, setting
+from .settings import Settings, is_layer
 
 _WAYS = ("kernel", "tiles", "built")
-_GATHERS = ("__getitem__", "index_select", "gather")
-_SCATTERS = ("scatter_add", "scatter_reduce", "index_add", "index_reduce", "scatter_max")
+_UNSEEN = "its forward builds an edges x columns tensor before it sums"
+Kept = list[tuple[torch.Size, int]]  # shapes and bytes
 
 
 class LayerReport(NamedTuple):
-    name: str
+    name: str  # with "#k" for sum k, if the module has several
     layer: str  # the class
     fused: bool  # it built no message matrix
     reason: str | None  # why it is no kernel
     bytes_avoided: int  # of edges x columns matrices that the forward pass did not build
     way: str | None  # "kernel", "tiles" or "built"; None if it sent nothing
-    bytes_kept: int  # for backward, beyond its inputs and parameters
+    bytes_kept: int  # by the module for backward, beyond inputs and parameters; in its first row
+    line: str = ""  # of the sum, unless it is one of PyG's aggregations
 
 
 class Report(tuple[LayerReport, ...]):
-    """One `LayerReport` for each message-passing layer. It prints as a table.
+    """One `LayerReport` for each sum of messages, and each layer without one. It prints as a table.
 
     Attributes:
-        by_hand: For each module that gathers or scatters along edges outside any layer, the names
-            of those functions.
+        by_hand: For each module that sums messages and is not converted, the lines of those sums.
     """
 
     by_hand: dict[str, list[str]]
@@ -43,13 +48,16 @@ class Report(tuple[LayerReport, ...]):
         rows = [("name", "layer", "way", "bytes kept", "bytes avoided", "reason")]
         for row in self:
             sizes = f"{row.bytes_kept:,}", f"{row.bytes_avoided:,}"
-            rows.append((_label(row.name), row.layer, row.way or "-", *sizes, row.reason or ""))
+            notes = [
+                note for note in (row.reason, row.line and f"the sum is at {row.line}") if note
+            ]
+            rows.append((_label(row.name), row.layer, row.way or "-", *sizes, "; ".join(notes)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines += [
-            f"{_label(name)} calls {' and '.join(functions)} along edges, outside any layer. That "
-            "drops nothing, and builds a matrix; dm.map_messages does it without one."
-            for name, functions in self.by_hand.items()
+            f"{_label(name)} sums messages outside any layer, at {' and '.join(sums)}. That drops "
+            "nothing, and builds a matrix; convert it with by_hand=True."
+            for name, sums in self.by_hand.items()
         ]
         return "\n".join(lines)
 
@@ -58,14 +66,14 @@ def _label(name: str) -> str:
     return (name if name.isprintable() else repr(name)) or "(the model)"
 
 
-def _is_layer(module: torch.nn.Module) -> bool:
-    return isinstance(module, (MessagePassing, Dropping))
-
-
 @contextlib.contextmanager
 def _unchanged(model: torch.nn.Module) -> Iterator[None]:
     """Puts back the generators, the buffers, and the attributes in which modules keep results."""
-    modules = [m for m in model.modules() if any(map(_is_layer, m.modules()))]
+    modules = [
+        module
+        for module in model.modules()
+        if any(is_layer(part) or isinstance(part, Settings) for part in module.modules())
+    ]
     states = [(module, dict(vars(module))) for module in modules]
     buffers = [(b, b.clone()) for b in model.buffers() if not torch.nn.parameter.is_lazy(b)]
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
@@ -80,97 +88,88 @@ def _unchanged(model: torch.nn.Module) -> Iterator[None]:
             buffer.data.copy_(saved)
 
 
-def _kept(layer: torch.nn.Module, given: Any, out: Any) -> list[Tensor]:
-    """What autograd holds between a layer's inputs and its outputs."""
-    inputs = [
-        t
-        for t in (*tree_leaves(given), *layer.state_dict(keep_vars=True).values())
-        if isinstance(t, Tensor)
-    ]
-    seen = {tensor.grad_fn for tensor in inputs} | {None}
+def _kept(since: int, inputs: list[Tensor], results: list[Tensor]) -> Kept:
+    """What the nodes of autograd hold that were made since then."""
     kept: dict[int | None, Tensor] = {}
-    waiting: list[Any] = [
-        tensor.grad_fn for tensor in tree_leaves(out) if isinstance(tensor, Tensor)
-    ]
+    seen, waiting = set(), [tensor.grad_fn for tensor in results]
     while waiting:
-        if (node := waiting.pop()) not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen and internals.number_of(node) >= since:
             seen.add(node)
-            kept |= {memory_of(tensor): tensor for tensor in saved_by(node)}
+            kept |= {internals.memory_of(tensor): tensor for tensor in internals.saved_by(node)}
             waiting += [earlier for earlier, _ in node.next_functions]
-    own = {None, *map(memory_of, inputs)}
-    return [tensor for memory, tensor in kept.items() if memory not in own]
+    own = {None, *map(internals.memory_of, inputs)}
+    return [(t.shape, t.untyped_storage().nbytes()) for key, t in kept.items() if key not in own]
 
 
-class _Observer(TorchFunctionMode):
-    """Knows which module is running, and sees the gathers and scatters outside the layers."""
+class _Observer:
+    """Measures what each module keeps, and follows those that are not converted, to find sums."""
 
-    def __init__(self, names: dict[torch.nn.Module, str]) -> None:
-        super().__init__()
-        self.names, self.running = names, [next(iter(names))]
-        self.kept: dict[torch.nn.Module, list[tuple[torch.Size, int]]] = {}  # shapes and bytes
-        self.edges: set[int] = set()  # the lengths of indices that are known to be edges'
-        self.by_hand: dict[str, list[str]] = {}
-        self._gathered: dict[tuple[str, int], str] = {}
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.kept: dict[torch.nn.Module, Kept] = defaultdict(list)
+        self._entered: list[tuple[int, list[Tensor]]] = []
+        self.session = Eager()
+        self.session.calls.append(Call(model))
 
-    def enter(self, module: torch.nn.Module, args: Any) -> None:
-        self.running.append(module)
+    def enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        with internals.without_modes():
+            given = tensors_behind([args, kwargs])
+            self._entered.append((internals.next_node_number(), given))
+            if is_layer(module) or isinstance(module, Settings):
+                self.session.pauses.append(module)
+                return
+            call = Call(module, lambda number, device: KEEP_ALL)
+            call.is_by_hand = True
+            if self.session.is_listening():
+                self.session.meet(given)
+                calling.enter(self.session, call, given)
 
     def leave(self, module: torch.nn.Module, args: Any, kwargs: Any, out: Any) -> None:
-        if _is_layer(module):
-            kept = _kept(module, (args, kwargs), out)
-            self.kept.setdefault(module, []).extend(
-                (t.shape, t.untyped_storage().nbytes()) for t in kept
-            )
-        self.running.pop()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out, name = func(*args, **kwargs or {}), name_of(func).strip("_")
-        if any(map(_is_layer, self.running)) or not isinstance(out, Tensor):
-            return out
-        indices = [
-            t
-            for t in tree_leaves(args)
-            if isinstance(t, Tensor) and t.dim() and t.dtype in (torch.int32, torch.int64)
-        ]
-        self.edges |= {t.shape[1] for t in indices if t.dim() == 2 and t.shape[0] == 2}
-        if indices and out.is_floating_point() and out.dim() > 1:
-            key = (self.names[self.running[-1]], indices[0].shape[0])
-            found = ["indexing" if name == "getitem" else name]
-            if name_of(func) in _GATHERS:
-                self._gathered[key] = found[0]
-                found *= key[1] in self.edges
-            elif name in _SCATTERS and key in self._gathered:
-                found.insert(0, self._gathered[key])
-            else:
-                found *= name in _SCATTERS and key[1] in self.edges
-            if found:
-                self.by_hand[key[0]] = list(dict.fromkeys(self.by_hand.get(key[0], []) + found))
-        return out
+        with internals.without_modes():
+            since, given = self._entered.pop()
+            given += tensors_behind(module.state_dict(keep_vars=True))
+            self.kept[module] += _kept(since, given, tensors_behind([out, args, kwargs]))
+            if self.session.pauses[-1] is module:
+                self.session.pauses.pop()
+                self.session.mark_as_summed(out if self.session.is_listening() else None)
+            elif self.session.is_listening():
+                self.session.calls.pop()
 
 
-def _summarise(name: str, layer: torch.nn.Module, log: list[Sent], kept: Any) -> LayerReport:
-    own = [sent for sent in log if sent.layer is layer]
-    worst = max(
-        own, key=lambda sent: (_WAYS.index(sent.way), "keeps" in str(sent.reason)), default=None
-    )
-    way, reason = (None, None) if worst is None else (worst.way, worst.reason)
-    if worst is None:
-        reason = "it sent no messages" if isinstance(layer, Dropping) else "it is not converted"
-    sizes = {
-        (sent.edges, sent.row_bytes)
-        for sent in own
-        if sent.row_bytes and sent.edges not in sent.nodes
-    }
-    is_wide = any(s[:1] == (e,) and size >= e * row for s, size in kept for e, row in sizes)
-    if is_wide and way != "built" and "keeps" not in str(reason):
-        way, reason = "built", "its forward builds an edges x columns tensor before it propagates"
-    avoided = sum(sent.edges * sent.row_bytes for sent in own) * (way != "built")
-    kind, fused = type(layer).__name__, way in ("kernel", "tiles")
-    return LayerReport(name, kind, fused, reason, avoided, way, sum(size for _, size in kept))
+def _summarise(name: str, module: torch.nn.Module, sums: list[Sum], kept: Kept) -> LayerReport:
+    """Of all the times that one sum was taken."""
+    worst = max(sums, key=lambda found: (_WAYS.index(found.way), found.is_kept))
+    way, reason = worst.way, worst.reason
+    if way != "built" and (reason == KEPT or any(found.is_kept for found in sums)):
+        way, reason = "tiles", KEPT
+    elif way != "built" and is_layer(module):
+        sizes = {(s.edges, s.row_bytes) for s in sums if s.row_bytes and s.edges not in s.nodes}
+        if any(s[:1] == (e,) and size >= e * row for s, size in kept for e, row in sizes):
+            way, reason = "built", _UNSEEN
+    avoided = sum(s.avoided + s.edges * s.row_bytes * (not s.is_kept) for s in sums)
+    kind, fused = type(module).__name__, way != "built"
+    return LayerReport(name, kind, fused, reason, avoided * fused, way, 0, sums[0].line)
+
+
+def _rows(name: str, module: torch.nn.Module, log: Log, kept: Kept) -> list[LayerReport]:
+    by_number: dict[int, list[Sum]] = defaultdict(list)
+    for found in log.sums:
+        if found.owner is module:
+            by_number[found.number].append(found)
+    rows = [
+        _summarise(f"{name}#{number}" if len(by_number) > 1 else name, module, sums, kept)
+        for number, sums in sorted(by_number.items())
+    ]
+    if not rows and is_layer(module):
+        reason = "it sent no messages" if isinstance(module, Settings) else "it is not converted"
+        rows = [LayerReport(name, type(module).__name__, False, reason, 0, None, 0)]
+    if module in log.multiplying:
+        rows = [row._replace(bytes_avoided=0) for row in rows]
+    return [row._replace(bytes_kept=sum(size for _, size in kept)) for row in rows[:1]] + rows[1:]
 
 
 def explain(model: torch.nn.Module, *inputs: Any, **keywords: Any) -> Report:
-    """Runs a converted model's forward pass once, and reports on each layer.
+    """Runs a converted model's forward pass once, and reports on each sum of messages.
 
     The model's parameters, buffers and caches, and the random generators, stay as they were. A
     graph so small that a layer would build it as one tile is treated as a large one.
@@ -186,19 +185,26 @@ def explain(model: torch.nn.Module, *inputs: Any, **keywords: Any) -> Report:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     names = {module: name for name, module in model.named_modules()}
-    log: list[Sent] = []
-    observer, layers = _Observer(names), [module for module in names if _is_layer(module)]
+    log, observer = Log(), _Observer(model)
     # A hook on a part of a layer would change the way that the layer takes.
-    inner = {part for layer in layers for part in layer.modules() if not _is_layer(part)}
+    watched = {model, *filter(is_layer, names), *dict(outside_layers(model)).values()}
     with contextlib.ExitStack() as stack:
         stack.enter_context(_unchanged(model))
-        for module in names.keys() - inner:
+        for module in watched:
             if not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(observer.enter))
+                stack.enter_context(
+                    module.register_forward_pre_hook(observer.enter, with_kwargs=True)
+                )
                 stack.enter_context(module.register_forward_hook(observer.leave, with_kwargs=True))
-        with setting("log", log), torch.compiler.set_stance("force_eager"), observer:
+        stack.enter_context(setting("log", log))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        with Following(observer.session):
             model(*inputs, **keywords)
-    kept = observer.kept
-    report = Report(_summarise(names[layer], layer, log, kept.get(layer, [])) for layer in layers)
-    report.by_hand = observer.by_hand
+    report = Report(
+        row for m, name in names.items() for row in _rows(name, m, log, observer.kept[m])
+    )
+    report.by_hand = {}
+    for found in observer.session.sums:
+        lines = report.by_hand.setdefault(names[found.owner], [])
+        lines += [found.line] * (found.line not in lines)
     return report

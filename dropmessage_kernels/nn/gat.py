@@ -18,10 +18,12 @@ from ..ops.arguments import check_features
 from ..torch_internals import exporter, is_eager
 from .aggregation import is_plain
 from .context import KnownEdges, setting
-from .dropping import Dropping, needs_revert
+from .dropping import Dropping
 from .entry import other_forward
 from .hop import Attended, Hop, by_row, send
 from .layer_graph import EdgeList, list_edges, read_layer_graph
+from .pyg_versions import gat_takes_false_for_true
+from .settings import needs_revert
 from .shortcut import OTHER, check_linear, hop_along, minding_ties, promoted, shortcut
 
 _MOST_BLOCKS = 16  # beyond that, multiplying the zeros costs more than it saves
@@ -92,7 +94,8 @@ class GATConv(Dropping, pyg.GATConv):
         return_attention_weights: bool | None = None,
         seed: Seed = None,
     ) -> Any:
-        if (reduce := shortcut(self, x, edge_index)) == OTHER:
+        differs = return_attention_weights is False and gat_takes_false_for_true()
+        if (reduce := shortcut(self, x, edge_index)) == OTHER or differs:
             arguments = (x, edge_index, edge_attr, size, return_attention_weights)
             return other_forward(self, seed, *arguments)
         inputs, own = (x, x) if isinstance(x, Tensor) else x

@@ -19,7 +19,7 @@ from .entry import other_forward
 from .hop import Hop, Mixed, send
 from .layer_graph import LayerGraph, list_edges, read_layer_graph
 from .normalisation import FirstGraph, normalise
-from .pyg_internals import CACHED_EDGES, CACHED_MATRIX
+from .pyg_attributes import CACHED_EDGES, CACHED_MATRIX
 from .shortcut import OTHER, check_linear, hop_along, minding_ties, promoted, shortcut
 
 
@@ -152,7 +152,7 @@ class GCN2Conv(Dropping, pyg.GCN2Conv):
         hop, dtype = normalised_hop(self, x, edge_index, edge_weight, seed)
         if hop is OTHER:
             return other_forward(self, seed, x, x_0, edge_index, edge_weight)
-        x, alpha = promoted(x, dtype), self.alpha
+        x, alpha = hop.safe_to_send(promoted(x, dtype)), self.alpha
         if self.weight2 is None and not isinstance(alpha, Tensor) and hop.takes_residual(x, x_0):
             return self._mix(teleport(hop, x, x_0, alpha), self.weight1)
         sent = (1 - alpha) * send(hop, x)
@@ -185,7 +185,7 @@ class APPNP(Dropping, pyg.APPNP):
         hop, dtype = normalised_hop(self, x, edge_index, edge_weight, seed, drops_weights)
         if hop is OTHER:
             return other_forward(self, seed, x, edge_index, edge_weight)
-        start = x = promoted(x, dtype) if self.K else x
+        start = x = hop.safe_to_send(promoted(x, dtype)) if self.K else x
         for step in range(self.K):
             if drops_weights:  # as in PyG, each hop drops from what the last one left
                 hop = hop.weighted(self._drop_weights(hop))

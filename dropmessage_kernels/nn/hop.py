@@ -1,4 +1,4 @@
-"""One hop along a graph's edges. Every layer, ours or converted, ends in `send`."""
+"""One hop along a graph's edges, by a layer of ours or in the place of a sparse product."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,11 @@ from torch import Tensor
 from ..backends.interface import Call, real_dtype
 from ..distributed import Shard
 from ..lazy.ends import Identity
-from ..lazy.record import Step
-from ..lazy.session import Session
+from ..lazy.sums import Sum
 from ..ops.attention import attend
 from ..ops.dispatch import run
 from ..ops.message import reduce_messages
-from .aggregation import aggregate_lazily
-from .context import KnownEdges, Sent, context, setting
+from .context import KnownEdges, context, setting
 from .layer_graph import list_edges, source_side
 
 
@@ -38,18 +36,17 @@ class Hop(NamedTuple):
         """The rows that the edges come from, with those of other ranks."""
         return x if self.shard is None else self.shard.gather(x)
 
+    def safe_to_send(self, x: Tensor) -> Tensor:
+        """A copy of the caller's `x`, if backward reads it. Stock code allows `x += conv(x)`."""
+        learns = self.weight is not None and self.weight.requires_grad
+        is_read = (learns or self.reduce in ("amax", "amin")) and torch.is_grad_enabled()
+        return x.clone() if is_read and not (x.is_leaf and x.requires_grad) else x
+
     def takes_residual(self, x: Tensor, residual: Tensor) -> bool:
         """Whether the kernel that sends `x` can add this as it writes each row."""
         fits = residual.dtype == x.dtype and residual.shape == (self.call.plan.targets, x.shape[-1])
         dense = x.layout == residual.layout == torch.strided
         return fits and dense and self.reduce in ("sum", "mean")
-
-
-class Recorded(NamedTuple):
-    """Messages as the steps that a `message` function took."""
-
-    session: Session
-    step: Step
 
 
 class Attended(NamedTuple):
@@ -73,20 +70,18 @@ _UNMIXED = (None, 1.0, None, 0.0)
 
 
 def send(hop: Hop, messages: Any) -> Tensor:
-    """Masks the messages and reduces them by target. They are one of the three records above, or
+    """Masks the messages and reduces them by target. They are one of the two records above, or
     the sources' features, alone or in a pair with the targets'."""
     layer, call, reduce, weight, shard = hop
-    if isinstance(messages, Recorded):
-        return aggregate_lazily(layer.aggr_module, *messages, call.mask)
     if reduce is None:
-        return _through_propagate(hop, messages)  # whose `aggregate` comes back here
+        return _through_propagate(hop, messages)
 
     x = messages if isinstance(messages, Tensor) else messages[0]
     if context.log is not None:
-        _, _, *nodes, edges = call.plan
-        context.log.append(
-            Sent(layer, "kernel", None, edges, (*nodes,), x.shape[1:].numel() * x.itemsize)
-        )
+        found = Sum(layer)
+        found.edges, found.row_bytes = call.plan.positions, x.shape[1:].numel() * x.itemsize
+        found.nodes = call.plan.sources, call.plan.targets
+        context.log.sums.append(found)
     x = x if shard is None else shard.gather(x)
     weight = None if weight is None else weight.to(real_dtype(x.dtype))
     if isinstance(messages, Attended):

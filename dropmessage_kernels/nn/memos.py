@@ -5,7 +5,8 @@ other attribute is watched: a later call that reads it in the place of running a
 """
 
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,11 +14,14 @@ from torch import Tensor
 from ..lazy.calling import warn
 from ..torch_internals import buffers_of, count_writes, tree_leaves
 from .context import context
-from .pyg_internals import CACHE_PREFIX, COMMON_ATTRIBUTES
+from .pyg_attributes import CACHE_PREFIX, OF_EVERY_LAYER
 
+T = TypeVar("T")
 ATTRIBUTE = "_written_by_forward"
 """A module's dict from names to the fields of a Written."""
-_OF_EVERY_LAYER = frozenset([*COMMON_ATTRIBUTES, ATTRIBUTE, "_stores", "_warned"])
+_NO_RESULTS = frozenset(
+    [*vars(torch.nn.Module()), *OF_EVERY_LAYER, ATTRIBUTE, "_stores", "_warned"]
+)
 _NEWEST = 8  # entries of a container
 
 
@@ -55,7 +59,7 @@ def _held(module: Any, is_compiled: bool) -> dict[str, list[Tensor]]:
     if is_compiled:
         return {name: _features(getattr(module, name, None)) for name in module._stores}
     held, own, buffers = {}, vars(module), buffers_of(module)
-    for name in (*own.keys() - _OF_EVERY_LAYER, *buffers):
+    for name in (*own.keys() - _NO_RESULTS, *buffers):
         value = own[name] if name in own else buffers[name]
         if isinstance(value, (list, tuple, dict)) or (
             isinstance(value, Tensor) and value.dim() > 1
@@ -122,9 +126,9 @@ class Visit:
         for tensor in tree_leaves(self.watched):
             tensor.__class__ = _Watched
 
-    def count(self, layer: Any, drops: bool) -> None:
-        self.layers += 1
-        self.with_rate += layer._rate != 0
+    def count(self, layer: Any, drops: bool, is_first_sum: bool = True) -> None:
+        self.layers += is_first_sum
+        self.with_rate += is_first_sum and layer._rate != 0
         self.is_masked |= drops
 
     def _is_new(self, name: str, tensors: list[Tensor]) -> bool:
@@ -171,7 +175,7 @@ class Visit:
                 setattr(module, ATTRIBUTE, {**getattr(module, ATTRIBUTE, {}), name: fields})
         for name, value in self.hidden.items():
             setattr(module, name, value)
-        if not (has_failed or self.is_compiled) and (read or not self.layers):
+        if not (has_failed or self.is_compiled) and (read or not self.is_masked):
             self._check([name for name in read if name not in new])
 
     def _check(self, reused: list[str]) -> None:
@@ -190,6 +194,19 @@ class Visit:
                     "cannot drop; assign it after convert, or leave the layer out with layers="
                 )
             warn(f"{kind}.forward did not call propagate, so it dropped nothing")
+        elif self.is_layer and not self.is_masked and self.module._drops():
+            warn(f"{kind} dropped nothing: none of its sums has a rate; see dm.explain")
+
+
+def visit(module: Any, is_layer: bool, inputs: Sequence[object], forward: Callable[[], T]) -> T:
+    if context.replay is not None:
+        context.replay.hops[id(module)] = 0
+    own, out = Visit(module, is_layer, inputs), None
+    try:
+        out = forward()
+    finally:
+        own.end(out, has_failed=out is None)
+    return out
 
 
 def forget(module: Any) -> None:

@@ -34,7 +34,8 @@ def _plan_hop(
         reduce = minding_ties(layer, reduce, read, weighted and read.is_weighted)
     if reduce is None or read.weight is not None:
         read = read.weights_as_tensor(real_dtype(x[0].dtype))
-    return hop_along(layer, read, read.plan, read.weight, reduce, seed, x[0].device), x
+    hop = hop_along(layer, read, read.plan, read.weight, reduce, seed, x[0].device)
+    return hop, (hop.safe_to_send(x[0]), x[1])
 
 
 def _both_maps(first: Any, sent: Tensor, second: Any, x: Tensor | None) -> Tensor:

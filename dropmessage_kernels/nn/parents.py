@@ -1,15 +1,17 @@
-"""Hooks on the modules around converted layers, which may memoise their results or trim a Graph."""
+"""Hooks on the modules that are not converted, around those that are or inside them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..graph import Graph
+from ..lazy import calling
 from ..torch_internals import remove_hooks
 from . import memos
+from .by_hand import has_own_forward, is_by_hand
 from .context import context
-from .dropping import Dropping
-from .pyg_internals import TrimToLayer
+from .settings import Settings, is_converted_class, is_layer, is_pyg_loaded
 
 
 def _as_edge_index(value: Any) -> Any:
@@ -53,25 +55,52 @@ def end_visit(module: torch.nn.Module, args: Any, out: Any) -> None:
         visit.end(out, has_failed=out is None)
 
 
+def step_aside(module: torch.nn.Module, args: object, kwargs: dict[str, object]) -> None:
+    reason = f"it hands a gathered value to {type(module).__name__}, which is not followed"
+    calling.step_aside(module, [args, kwargs], reason)
+
+
+def step_back(module: torch.nn.Module, args: object, out: object) -> None:
+    calling.step_back(module, out)
+
+
 def unhook_parents(model: torch.nn.Module) -> None:
     for module in model.modules():
-        remove_hooks(module, open_graphs, begin_visit, end_visit)
+        remove_hooks(module, open_graphs, begin_visit, end_visit, step_aside, step_back)
+
+
+def _left_out(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The parts of a followed module whose sums must not count as its own."""
+    for part in module.children():
+        is_followed = is_converted_class(part)
+        if not is_followed and has_own_forward(part):
+            yield part
+        elif not is_followed:
+            yield from _left_out(part)
+
+
+def _is_trimming(module: torch.nn.Module) -> bool:
+    if not is_pyg_loaded():
+        return False
+    from .pyg_internals import is_trimming
+
+    return is_trimming(module)
 
 
 def hook_parents(model: torch.nn.Module) -> None:
-    """Pickles of converted models name the three hooks."""
+    """Pickles of converted models name the five hooks."""
     unhook_parents(model)
     for module in model.modules():
-        forward = (
-            type(module).__dict__.get("forward")
-            if isinstance(module, torch.jit.ScriptModule)
-            else type(module).forward
-        )
-        home = getattr(forward, "__module__", None) or "torch."
+        home = type(module).forward.__module__ if has_own_forward(module) else "torch."
         is_users = not home.startswith(("torch.", "torch_geometric.", "dropmessage_kernels."))
-        is_parent = is_users and any(isinstance(layer, Dropping) for layer in module.modules())
-        if isinstance(module, TrimToLayer) or (is_parent and not isinstance(module, Dropping)):
+        parts = (
+            [part for part in module.modules() if isinstance(part, Settings)] if is_users else []
+        )
+        if _is_trimming(module) or (any(map(is_layer, parts)) and not is_layer(module)):
             module.register_forward_pre_hook(open_graphs, with_kwargs=True)
-        if is_parent and "_stock_class" not in vars(type(module)):  # entry.py visits those
+        if parts and not is_converted_class(module):  # whose `forward` visits it
             module.register_forward_pre_hook(begin_visit)
             module.register_forward_hook(end_visit, always_call=True)
+    for part in {p for module in model.modules() if is_by_hand(module) for p in _left_out(module)}:
+        part.register_forward_pre_hook(step_aside, with_kwargs=True)
+        part.register_forward_hook(step_back, always_call=True)

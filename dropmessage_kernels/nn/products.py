@@ -10,17 +10,22 @@ from torch_geometric import EdgeIndex
 
 from ..backends.interface import REAL, Call
 from ..graph.inputs import is_torch_sparse
+from ..lazy.functions import describe
 from ..mask import Mask
 from ..ops.arguments import read_graph
 from ..ops.message import read_weight
 from ..torch_internals import autograd_context, never_compiled
+from .context import context
 from .hop import Hop, send
 
-_PRODUCTS = ("_sparse_mm", "mm", "spmm", "matmul", "__matmul__")
+_PRODUCTS = ("sparse.mm", "mm", "spmm", "matmul", "__matmul__")
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _REDUCTIONS = {"amax": "max", "amin": "min", "add": "sum"}
 # torch_sparse's ops, and where each has the matrix's ptr. Columns and values follow; x is last.
-_TORCH_SPARSE = {"spmm_sum": 1, "spmm_mean": 1, "spmm_min": 0, "spmm_max": 0}
+_TORCH_SPARSE = {
+    f"torch_sparse::spmm_{how}": int(how in ("sum", "mean"))
+    for how in ("sum", "mean", "min", "max")
+}
 
 
 class _Products(TorchFunctionMode):
@@ -29,13 +34,13 @@ class _Products(TorchFunctionMode):
         self.layer, self.mask, self.count, self._context = layer, mask, 0, autograd_context()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name, kwargs = describe(func).name, kwargs or {}
         if autograd_context() != self._context:  # an autograd.Function's backward knows no mask
             return func(*args, **kwargs)
         if name in _TORCH_SPARSE and args[-1].dtype in REAL:
             ptr, index, values = args[_TORCH_SPARSE[name] :][:3]
             values = args[-1].new_ones(len(index)) if values is None else values
-            shape, reduce = (len(ptr) - 1, args[-1].shape[-2]), name.removeprefix("spmm_")
+            shape, reduce = (len(ptr) - 1, args[-1].shape[-2]), name.rpartition("_")[2]
             out = self._multiply(
                 torch.sparse_csr_tensor(ptr, index, values, shape), args[-1], reduce
             )
@@ -91,6 +96,8 @@ def with_fused_products(layer: Any, mask: Mask, args: Any, kwargs: dict[str, Any
     if isinstance(graph, EdgeIndex) and mask.seed is not None:
         graph = graph.clone()
         graph.matmul = functools.partial(products.matmul, args[0])
+    if context.log is not None:
+        context.log.multiplying.add(layer)
     with products:
         out = layer.message_and_aggregate(graph, *args[1:], **kwargs)
     if products.count == 0 and mask.seed is not None and out.numel() and out.any():

@@ -1,5 +1,6 @@
 """The stages of one `propagate` or `edge_updater`, which PyG's own code calls in its own order."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,24 +9,25 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
 
-from ..backends.interface import REAL, Call
+from ..backends.interface import REAL
 from ..graph.inputs import is_sparse, read_adjacency
-from ..lazy import calling
+from ..lazy import calling, scatters
 from ..lazy.ends import ANONYMOUS, Ends
-from ..lazy.lowering import dropped, extremum
-from ..lazy.record import NARROW
+from ..lazy.functions import tensors_in
+from ..lazy.lowering import extremum
+from ..lazy.origins import NARROW, NOWHERE
+from ..lazy.record import Step
 from ..lazy.session import Session
+from ..lazy.sizes import is_small, row_bytes
+from ..lazy.sums import Sum, mask_of_sum
 from ..mask import KEEP_ALL, Mask
 from ..torch_internals import count_writes
 from . import aggregation, pyg_internals
-from .context import KnownEdges, Sent, context
-from .hop import Hop, Recorded, send
+from .context import KnownEdges, context, report
 from .products import with_fused_products
-from .sums import Sums
+from .settings import Settings
 
 _INDICES = {"index": "target", "edge_index_i": "target", "edge_index_j": "source"}
-_IN_TILES = "no kernel computes its message"
-_KEPT = "it keeps or returns a value for each edge"
 
 
 class Ungathered(NamedTuple):
@@ -64,38 +66,75 @@ def known_edges(edge_index: Any) -> KnownEdges | None:
     return None
 
 
+def _masks(layer: Settings, first: Mask) -> Callable[[int, torch.device], Mask]:
+    def mask_of(number: int, device: torch.device) -> Mask:
+        own = layer._draw_mask(first.seed, None, device, number) if number else first
+        return mask_of_sum(own.at_step(first.step), number)
+
+    return mask_of
+
+
 class Stages:
+    """PyG's code runs unseen, and hands us each gather. A layer's own is followed like any."""
+
     def __init__(self, layer: Any, graph: Any, mask: Mask = KEEP_ALL) -> None:
         self.layer, self.mask, self.given = layer, mask, graph
         self.reason = pyg_internals.why_gathered(layer) or calling.why_not_followed()
-        self.sums: Sums | None = None
-        self.is_followed = False  # all of a layer's own `propagate` runs under `sums`
-        self._widened = graph
+        self.is_own = pyg_internals.gathers_by_itself(layer)
+        self.defers_gathers = self.reason is None and not self.is_own
+        self.session: Session | None = None  # none is needed to build for a stock aggregation
+        self.call, self.has_multiplied, self._widened = layer._new_call(), False, graph
         self.begin(graph, [None, None])
 
     def run(self, method: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        layer, graph = self.layer, self.given
+        layer, graph, call = self.layer, self.given, self.call
         if type(graph) is Tensor and graph.dtype == torch.int32:
             graph = graph.long()  # torch's scatter has a wrong gradient on the CPU otherwise
-        self._widened = graph
-        if pyg_internals.are_stock(method):
-            return method(pyg_internals.Proxy(layer, self), graph, *args, **kwargs)
-        proxy = pyg_internals.WholeProxy(layer, self)
-        if self.mask.seed is None:
+        self._widened, call.node_dim, values = graph, layer.node_dim, (*args, *kwargs.values())
+        proxy = (pyg_internals.WholeProxy if self.is_own else pyg_internals.Proxy)(layer, self)
+        has_sums = name == "propagate" and (self.is_own or _has_own_aggregate(layer))
+        call.mask_of = _masks(layer, self.mask) if has_sums else None
+        is_list = isinstance(graph, Tensor) and graph.layout == torch.strided and graph.dim() == 2
+        is_large = call.is_exact or not (is_list and is_small(graph, values, layer.node_dim))
+        call.is_lazy = self.reason is None and is_large
+        needs_sums = has_sums and (layer._drops() or self.reason is not None)
+        if not (call.is_lazy or needs_sums or calling.listening_session() is not None):
             return method(proxy, graph, *args, **kwargs)
-        self.sums, self.is_followed = Sums(layer, self._drop, self._hold), True
-        with self.sums:
-            out = method(proxy, graph, *args, **kwargs)
-        self.sums.check(out, name)
-        return out
+
+        def followed() -> object:
+            self.session = calling.open_session()
+            with self._paused():
+                given = self._real(args), self._real(kwargs)
+            with self._paused(not self.is_own):
+                out = method(proxy, graph, *given[0], **given[1])
+            if has_sums and self.is_own:
+                self._check_sums("propagate")
+            return out
+
+        return calling.follow(call, tensors_in([graph, values]), followed, report)
+
+    def _paused(self, is_paused: bool = True) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.session is None else self.session.paused(is_paused)
+
+    def _real(self, values: Any) -> Any:
+        """The filters that `forward` has deferred, if someone is going to look at them."""
+        session = self.session
+        return values if session is None or not self.reason else session.real(values, self.reason)
+
+    def _check_sums(self, stage: str) -> None:
+        has_edges = self._ends is None or self._ends.count != 0
+        if self.layer._drops() and not (self.call.next_number or self.has_multiplied) and has_edges:
+            raise NotImplementedError(
+                f"{type(self.layer).__name__} sums no message into the nodes in its own {stage}, "
+                "so no rule says where its mask belongs; leave it out with layers="
+            )
 
     def begin(self, graph: Any, size: list[Any]) -> None:
         self.graph, self.size = graph, size
         self._ends: Ends | None = None
-        self.session: Session | None = None
 
     def ungathered(self, nodes: Tensor) -> Ungathered | None:
-        if self.reason is not None:
+        if not self.defers_gathers:
             return None
         return Ungathered(nodes, 0 if torch.compiler.is_compiling() else count_writes(nodes))
 
@@ -127,28 +166,27 @@ class Stages:
         return ends
 
     def _start(self, kwargs: dict[str, Any], propagates: bool) -> None:
-        """Opens a session, unless the messages are to be built."""
-        ends, dim = self.ends(propagates), self.layer.node_dim
+        """By now PyG has found the sizes."""
+        ends, session, call = self.ends(propagates), self.session, self.call
+        if session is None:
+            return
         nodes = [value.nodes for value in kwargs.values() if isinstance(value, Ungathered)]
-        features = [
-            v
-            for v in kwargs.values()
-            if isinstance(v, Tensor) and v.dim() and v.is_floating_point()
-        ]
-        self.row_bytes = calling.row_bytes([*nodes, *features], dim)
-        small = context.log is None and calling.is_small(ends.edge_index, [*nodes, *features], dim)
-        self.session = None
-        if self.reason is None and ends.count and not small:
-            self.session = calling.open_session(ends)
-            self.session.features = features
+        tensors = [value for value in kwargs.values() if isinstance(value, Tensor)]
+        call.features = [t for t in tensors if t.dim() and t.is_floating_point()]
+        self.row_bytes = row_bytes([*nodes, *call.features], self.layer.node_dim)
+        if call.ends is not ends:
+            call.ends, call.is_lazy = ends, call.is_lazy and bool(ends.count != 0)
+            session.bind(ends)
+        if self.graph is self._widened and self.graph is not self.given:
+            for end, key in ends.keys.items():
+                session.alias(self.graph[int(ends.flipped == (end == "source"))], key)
 
-    def _keywords(
-        self, kwargs: dict[str, Any], session: Session | None, scores: bool = False
-    ) -> Any:
+    def _keywords(self, kwargs: dict[str, Any], scores: bool = False) -> dict[str, Any]:
         layer, found = self.layer, dict(kwargs)
+        session = None if self.call.ends is None else self.session
         for name, value in kwargs.items():
-            if name in _INDICES and session is not None:
-                session.indices.append((value, _INDICES[name]))
+            if name in _INDICES and session is not None and not self.is_own:
+                session.alias(value, self.ends().keys[_INDICES[name]])
             if not isinstance(value, Ungathered):
                 continue
             nodes, end = value.nodes, "source" if name[-1] == "j" else "target"
@@ -159,179 +197,157 @@ class Stages:
             if session is None:
                 found[name] = pyg_internals.gather(layer, nodes, self.ends().index(end))
                 continue
-            narrower = scores or calling.row_bytes([nodes], layer.node_dim) < self.row_bytes
+            narrower = scores or row_bytes([nodes], layer.node_dim) < self.row_bytes
             is_score = narrower and nodes.dim() <= 2 and nodes.shape[1:].numel() <= NARROW
-            found[name] = session.lift(nodes, end, layer.node_dim, is_score)
+            found[name] = session.lift(nodes, self.ends(), end, layer.node_dim, is_score)
         return found
 
-    def _call(self, stage: Any, args: Any, kwargs: dict[str, Any], scores: bool = False) -> Any:
-        session, keywords = self.session, self._keywords(kwargs, self.session, scores)
-        if session is None:
+    def _call(self, stage: Any, args: Any, keywords: dict[str, Any]) -> Any:
+        with self._paused(False):
             return stage(*args, **keywords)
-        with session:
-            return stage(*args, **keywords)
-
-    def _note(self, width: int, itemsize: int, reason: str | None = None) -> None:
-        """Tells `explain` how the messages were sent, or else warns, once, of a built matrix."""
-        layer, session, ends = self.layer, self.session, self.ends()
-        reason = self.reason or reason or (None if session is None else session.why_built(width))
-        compiling = torch.compiler.is_compiling()
-        if not compiling and context.log is not None:
-            way, row_bytes = "built" if reason else "kernel", 0
-            if session is not None and reason is None:
-                kept = any(why is None and built >= width for built, why in session.built)
-                reason = _KEPT if kept else _IN_TILES if session.tiled else None
-                way = "tiles" if reason else way
-                row_bytes = session.avoided // ends.count + (0 if kept else width * itemsize)
-            context.log.append(
-                Sent(layer, way, reason, ends.count, (*ends.nodes.values(),), row_bytes)
-            )
-        elif (
-            reason is not None and not layer.explain and (compiling or reason not in layer._warned)
-        ):
-            if not compiling:
-                layer._warned = (*layer._warned, reason)
-            calling.warn(f"{type(layer).__name__} builds its message matrix, because {reason}")
 
     def edge_update(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._start(kwargs, False)
-        out = self._call(self.layer.edge_update, args, kwargs, scores=True)
-        if self.session is None:
-            self._note(0, 0)
-            return out
-        out = _each(self.session.real, out)
-        self.session.finish()
-        self._note(NARROW, 0)
-        return out
-
-    def _recorded(self, value: Any) -> Any:
-        session = self.session
-        step = None if session is None else session.step_of(value)
-        return value if session is None or step is None else Recorded(session, step)
+        with self._paused():
+            self._start(kwargs, False)
+            return self._call(self.layer.edge_update, args, self._keywords(kwargs, True))
 
     def message(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._start(kwargs, True)
-        out = _each(self._recorded, self._call(self.layer.message, args, kwargs))
-        if self.session is not None:
-            self.session.finish()
-        if self.is_followed and self.sums is not None:
-            self.sums.carry(out, self.ends().count)
-        return out
+        with self._paused():
+            self._start(kwargs, True)
+            session, self.call.sent = self.session, 0
+            since = 0 if session is None else session.tick()
+            out = self._call(self.layer.message, args, self._keywords(kwargs))
+            if session is not None and self.is_own:
+                scatters.send(session, tensors_in(out))
+            elif session is not None and self.defers_gathers:
+                # Only `aggregate` gets them, so a lazy value that is still alive has been kept.
+                out = _each(lambda value: session.step_of(value) or value, out)
+                session.keep(since)
+            return out
 
     def _value(self, messages: Any) -> Any:
-        return (
-            messages.session.value_of(messages.step) if isinstance(messages, Recorded) else messages
-        )
-
-    def _hold(self, value: Any) -> Callable[[], Any]:
-        recorded = self._recorded(value)
-        return lambda: self._value(recorded)
-
-    def _drop(self, messages: Any, part: int = 0, dim: int | None = None) -> Any:
-        """Each of several tensors that `message` returns has a mask of its own."""
-        if self.mask.seed is None:
-            return messages
-        if not isinstance(messages, Tensor) or messages.dtype not in REAL:
-            raise TypeError(
-                f"{type(self.layer).__name__}.message must return floating-point tensors to be "
-                f"masked, got {getattr(messages, 'dtype', type(messages).__name__)}"
-            )
-        mask, session = self.mask.at_step(self.mask.step + (part << 16)), self.session
-        dim = (self.layer.node_dim if dim is None else dim) % messages.dim()
-        step = None if session is None else session.step_of(messages)
-        if session is not None and (step is not None or messages.shape[dim] == session.edges):
-            step = step or session.leaf("edge", messages, dim)
-            return session.value_of(dropped(session, step, mask))
-        return self.ends().drop(messages.movedim(dim, 0), mask).movedim(0, dim)
+        session = self.session
+        return session.value_of(messages) if session and isinstance(messages, Step) else messages
 
     def aggregate(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.is_followed and self.sums is not None:
-            self.sums.carry_sources(kwargs)
-            self._note(0, 0)
-            return self.layer.aggregate(*args, **kwargs)
-        own = _has_own_aggregate(self.layer) or len(args) != 1
-        out = self._own_aggregate(args, kwargs) if own else self._stock_aggregate(args[0], kwargs)
-        self.mask = self.mask.at_step(self.mask.step + 1)  # for a further chunk of columns
+        with self._paused():
+            is_stock = not _has_own_aggregate(self.layer) and len(args) == 1
+            if is_stock and self.is_own and self.session is not None:
+                is_stock = self._sums_along_its_edges(self.session, args[0], kwargs)
+            out = (
+                self._stock_aggregate(args[0], kwargs)
+                if is_stock
+                else self._own_aggregate(args, kwargs)
+            )
+        if not self.is_own:  # for a further chunk of columns
+            self.mask, call = self.mask.at_step(self.mask.step + 1), self.call
+            call.mask_of = call.mask_of and _masks(self.layer, self.mask)
+            call.check()
+            call.sent, call.next_number, call.sums = 0, 0, []
         return out
+
+    def _sums_along_its_edges(
+        self, session: Session, messages: Any, kwargs: dict[str, Any]
+    ) -> bool:
+        """Whether a layer's own `propagate` calls `aggregate` as PyG's would."""
+        index, ends = kwargs.get("index"), self.call.ends
+        if not (
+            isinstance(messages, Tensor) and isinstance(index, Tensor) and "dim_size" in kwargs
+        ):
+            return False
+        is_sent = ends is not None and scatters.is_sent(session, messages)
+        return is_sent and session.key_of(index) == self.ends().keys["target"]
 
     def _stock_aggregate(self, messages: Any, kwargs: dict[str, Any]) -> Any:
-        layer, session, ends, module = self.layer, self.session, self.ends(), self.layer.aggr_module
-        reason, width, fits = aggregation.why_built(module), 0, False
-        if isinstance(messages, Recorded):
-            step = messages.step
-            fits = step.dtype in REAL and step.axis == layer.node_dim % (len(step.columns) + 1)
-            width, fits = step.width, fits and messages.session.can_compute(step)
-        elif isinstance(messages, Tensor) and messages.dtype in REAL and messages.dim():
-            fits = messages.shape[layer.node_dim] == ends.count
-        fits = fits and reason is None and kwargs["dim_size"] is not None
-        fits = fits and ends.fits("target", kwargs["dim_size"])
-        if fits and session is not None and not isinstance(messages, Recorded):
-            if session.why_built(0) is None and not any(
-                messages is own for own in session.features
-            ):
-                reason = "its message is computed from no floating-point node tensor"
-            messages = Recorded(
-                session, session.leaf("edge", messages, layer.node_dim % messages.dim())
-            )
-
-        if fits and isinstance(messages, Recorded):
-            out = send(Hop(layer, Call(ends.plan(), self.mask, layer.backend), None), messages)
-        elif fits and type(module) in aggregation.REDUCTIONS:
-            how = extremum(aggregation.REDUCTIONS[type(module)], self.mask)
-            rows = messages if messages.dim() == 2 and layer.node_dim in (0, -2) else None
-            if rows is None:
-                out = ends.reduce(messages.movedim(layer.node_dim, 0), self.mask, how)
-                out = out.movedim(0, layer.node_dim)
-            else:
-                out = ends.reduce(rows, self.mask, how)
-        else:
-            messages = self._drop(self._value(messages))
-            if session is not None:
-                reason = reason or "its messages do not lie along node_dim, or a tracer lost them"
-                messages = session.real(messages)
-            out = layer.aggregate(messages, **kwargs)
-        self._note(width, getattr(out, "itemsize", 0), reason)
+        layer, session, ends = self.layer, self.session, self.ends()
+        found, mask, origin = Sum(layer), self.mask, NOWHERE
+        if session is not None and isinstance(messages, (Step, Tensor)):
+            origin = messages.origin if isinstance(messages, Step) else session.origin_of(messages)
+        if session is not None and self.is_own:
+            key, device = ends.keys["target"], ends.edge_index.device
+            found, mask, _ = scatters.begin_sum(session, origin, key, device)
+            messages = session.step_of(messages) or messages
+        found.reason = self.reason or (
+            aggregation.why_built(layer.aggr_module) if self.call.is_lazy else None
+        )
+        is_step = isinstance(messages, Step)
+        out = self._reduce(messages, kwargs, mask, found)
+        if session is not None:
+            session.mark_as_summed(out)
+            itemsize, found.nodes = getattr(out, "itemsize", 0), tuple(ends.nodes.values())
+            session.account(found, ends.count, messages.width if is_step else 0, itemsize, origin)
+        elif self.reason is not None:
+            found.way = "built"
+            report([found])
         return out
 
-    def _own_aggregate(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        layer, session = self.layer, self.session
-        sums = self.sums = Sums(layer, self._drop, self._hold)
-        widths = [0]
-        _each(lambda m: widths.append(m.step.width if isinstance(m, Recorded) else 0), args)
+    def _reduce(self, messages: Any, kwargs: dict[str, Any], mask: Mask, found: Sum) -> Any:
+        layer, session, ends = self.layer, self.session, self.ends()
+        module, dim, fits = layer.aggr_module, layer.node_dim, False
+        if session is not None and isinstance(messages, Step):
+            fits = messages.dtype in REAL and messages.axis == dim % (len(messages.columns) + 1)
+            fits = fits and session.can_compute(messages)
+        elif isinstance(messages, Tensor) and messages.dtype in REAL and messages.dim():
+            fits = messages.shape[dim] == ends.count
+        fits = fits and aggregation.why_built(module) is None and kwargs["dim_size"] is not None
+        fits = fits and ends.fits("target", kwargs["dim_size"])
+        if fits and session is not None and self.call.is_lazy and not isinstance(messages, Step):
+            is_given = any(messages is own for own in self.call.features)
+            if not (is_given or session.built or session.origin_of(messages).is_built):
+                found.reason = "its message is computed from no floating-point node tensor"
+            messages = session.leaf(messages, dim % messages.dim())
 
-        def followed(**keywords: Any) -> Any:
-            if self.mask.seed is None:
-                return layer.aggregate(*values, **keywords)
-            sums.carry(values[0] if values else keywords.get("inputs"), self.ends().count)
-            sums.carry_sources(keywords)
-            with sums:
-                return layer.aggregate(*values, **keywords)
-
-        values = _each(self._value, args)
-        if session is not None and layer._hands_back:  # so that the sums need not compute it again
-            values = _each(session.real, values)
-        out = self._call(followed, (), kwargs)
-        if self.mask.seed is not None:
-            sums.check(out, "aggregate")
+        if fits and session is not None and isinstance(messages, Step):
+            return aggregation.aggregate_lazily(module, session, ends, messages, mask)
+        if fits and type(module) in aggregation.REDUCTIONS:
+            how = extremum(aggregation.REDUCTIONS[type(module)], mask)
+            if messages.dim() == 2 and dim in (0, -2):
+                return ends.reduce(messages, mask, how)
+            return ends.reduce(messages.movedim(dim, 0), mask, how).movedim(0, dim)
+        if self.call.is_lazy:
+            found.reason = (
+                found.reason or "its messages do not lie along node_dim, or a tracer lost them"
+            )
         if session is not None:
-            before, values = len(session.built), None
-            sums.forget_edges()
-            out = _each(session.real, out)
-            session.finish()
-            if len(session.built) > before and not torch.compiler.is_compiling():
-                layer._hands_back = True
-        self._note(max(widths), 4)
+            messages = session.real(_each(self._value, messages))
+        if mask.seed is not None:
+            if not isinstance(messages, Tensor) or messages.dtype not in REAL:
+                raise TypeError(
+                    f"{type(layer).__name__}.message must return floating-point tensors to be "
+                    f"masked, got {getattr(messages, 'dtype', type(messages).__name__)}"
+                )
+            messages = ends.drop(messages.movedim(dim, 0), mask).movedim(0, dim)
+        return layer.aggregate(messages, **kwargs)
+
+    def _own_aggregate(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        session, values, keywords = self.session, _each(self._value, args), self._keywords(kwargs)
+        if session is None or self.call.ends is None:
+            return self._call(self.layer.aggregate, values, keywords)
+        messages = tensors_in(values[:1] or keywords.get("inputs"))
+        # A source's features that are narrower than the messages are a weight, or a position.
+        size, first = max([0, *[tensor.numel() for tensor in messages]]), len(session.sums)
+        sources = [value for name, value in keywords.items() if name.endswith("_j")]
+        sources = [t for t in tensors_in(sources) if t.is_floating_point() and t.numel() >= size]
+        if sources or not self.is_own:
+            scatters.send(session, sources or messages)
+        out = self._call(self.layer.aggregate, values, keywords)
+        if not self.is_own:
+            self._check_sums("aggregate")
+        for found in session.sums[first:] if self.reason is not None else ():
+            found.way, found.reason = "built", self.reason
         return out
 
     def message_and_aggregate(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.is_followed and self.sums is not None:
-            self.sums.is_excused = True
-        keywords = self._keywords(kwargs, None)
-        return with_fused_products(self.layer, self.mask, args, keywords)
+        self.has_multiplied = True
+        with self._paused():
+            keywords = self._keywords(kwargs)
+            if self.session is not None:
+                keywords = self.session.real(keywords)
+            out = with_fused_products(self.layer, self.mask, args, keywords)
+            if self.session is not None:
+                self.session.mark_as_summed(out)
+            return out
 
     def update(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        keywords = self._keywords(kwargs, None)
-        if self.sums is None or self.is_followed or self.mask.seed is None:
-            return self.layer.update(*args, **keywords)
-        with self.sums:  # it may divide one sum by another
-            return self.layer.update(*args, **keywords)
+        with self._paused():
+            return self._call(self.layer.update, args, self._keywords(kwargs))

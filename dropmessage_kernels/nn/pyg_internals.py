@@ -5,39 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch_geometric
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.models.rev_gnn import InvertibleModule
-from torch_geometric.utils._trim_to_layer import TrimToLayer as TrimToLayer
+from torch_geometric.utils._trim_to_layer import TrimToLayer
 
 from ..torch_internals import is_hooked
+from .pyg_attributes import HOOKS, MESSAGE_HOOKS
 
-SUPPORTED = "2.8"
-
-if not torch_geometric.__version__.startswith(f"{SUPPORTED}."):
-    raise ImportError(
-        f"dropmessage-kernels follows the layers of PyG {SUPPORTED}, but torch_geometric is "
-        f"{torch_geometric.__version__}; run pip install 'torch-geometric=={SUPPORTED}.*'"
-    )
-
-CACHE_PREFIX = "_cached_"
-CACHED_EDGES, CACHED_MATRIX = "_cached_edge_index", "_cached_adj_t"
-_MESSAGE_HOOKS = (
-    "_message_forward_pre_hooks", "_message_forward_hooks", "_aggregate_forward_pre_hooks",
-    "_aggregate_forward_hooks", "_edge_update_forward_pre_hooks", "_edge_update_forward_hooks",
-)  # fmt: skip
-_HOOKS = (
-    *_MESSAGE_HOOKS, "_propagate_forward_pre_hooks", "_propagate_forward_hooks",
-    "_message_and_aggregate_forward_pre_hooks", "_message_and_aggregate_forward_hooks",
-)  # fmt: skip
-COMMON_ATTRIBUTES = (
-    *vars(torch.nn.Module()),
-    *_HOOKS,
-    "_user_args",
-    "_fused_user_args",
-    "_edge_user_args",
-)
 _STAGES = (
     "message", "aggregate", "update", "message_and_aggregate", "edge_update", "propagate",
     "edge_updater", "_collect", "_lift", "_index_select",
@@ -63,18 +38,25 @@ def are_stock(*methods: Any) -> bool:
     return _are_stock(methods)
 
 
-def why_gathered(layer: Any) -> str | None:
-    """Why someone other than the layer's stages would see its gathered rows or its messages."""
+def gathers_by_itself(layer: Any) -> bool:
+    """Whether it overrides `propagate`, `edge_updater` or their parts."""
     kind, stock, own = type(layer), layer._stock_class, layer.__dict__
     gathering = (kind._collect, kind._lift, kind._index_select)
-    if not are_stock(stock.propagate, stock.edge_updater, *gathering):
-        return "it overrides propagate, edge_updater or their parts"
-    if "_collect" in own or "_lift" in own or "_index_select" in own:
-        return "it overrides a part of propagate"
-    for name in _MESSAGE_HOOKS:
+    is_patched = "_collect" in own or "_lift" in own or "_index_select" in own
+    return is_patched or not are_stock(stock.propagate, stock.edge_updater, *gathering)
+
+
+def why_gathered(layer: Any) -> str | None:
+    """Why someone other than the layer would see its gathered rows or its messages."""
+    own = layer.__dict__
+    for name in MESSAGE_HOOKS:
         if own[name]:
             return "it has message-passing hooks"
     return "explain is on" if layer._explain else None
+
+
+def is_trimming(module: torch.nn.Module) -> bool:
+    return isinstance(module, TrimToLayer)
 
 
 def untouched_aggregation(layer: Any) -> Any:
@@ -84,7 +66,7 @@ def untouched_aggregation(layer: Any) -> Any:
         # PyG itself binds the class's `propagate` to the instance when `explain` changes.
         if name in own and getattr(own[name], "__func__", None) is not getattr(kind, name):
             return None
-    for name in _HOOKS:
+    for name in HOOKS:
         if own[name]:
             return None
     module = layer._modules.get("aggr_module")
@@ -105,7 +87,7 @@ def plain_aggregation(layer: Any) -> Any:
     module, own, kind = layer._modules.get("aggr_module"), layer.__dict__, type(layer)
     if module is None or "aggregate" in own or layer._decomposed_layers > 1 or is_hooked(module):
         return None
-    if layer._propagate_forward_pre_hooks or why_gathered(layer):
+    if layer._propagate_forward_pre_hooks or why_gathered(layer) or gathers_by_itself(layer):
         return None
     is_stock = are_stock(kind.aggregate, type(module).forward, type(module).reduce)
     return module if is_stock and kind.aggregate is MessagePassing.aggregate else None
@@ -198,7 +180,7 @@ class Proxy(AggregateProxy):
         return self._stages.ungathered(src) or self._proxied._lift(src, edge_index, dim)
 
     def _collect(self, *args: Any, **kwargs: Any) -> Any:
-        if self._stages.reason is not None:
+        if not self._stages.defers_gathers:
             return self._proxied._collect(*args, **kwargs)
         return MessagePassing._collect(self, *args, **kwargs)
 

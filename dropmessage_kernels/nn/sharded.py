@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..distributed import Shard
 from ..lazy.ends import Identity
-from ..lazy.session import METADATA, name_of
+from ..lazy.functions import Role, describe
 from ..torch_internals import tree_leaves
 
 
@@ -33,12 +33,12 @@ class OnShard(TorchFunctionMode):
         self._with_sources = [self.edge_index]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, given = name_of(func), tree_leaves((args, kwargs))
-        unread = self.is_paused or name in METADATA or name.startswith("new_") or "_like" in name
+        (name, role, *_), given = describe(func), tree_leaves((args, kwargs))
+        unread = self.is_paused or role in (Role.METADATA, Role.CREATES)
         if unread or not any(value is known for value in given for known in self._with_sources):
             return func(*args, **kwargs or {})
         floats = any(isinstance(value, Tensor) and value.is_floating_point() for value in given)
-        if floats or name.startswith(("bincount", "scatter", "index_add", "unique")):
+        if floats or role is Role.SCATTERS or name in ("bincount", "unique", "unique_consecutive"):
             raise refusal(self.layer, f"its forward calls {name} on the sources' indices")
         out = func(*args, **kwargs or {})
         made = list(out) if isinstance(out, tuple) else [out]

@@ -17,10 +17,13 @@ from ..graph.plan import Plan
 from ..mask import Seed
 from ..torch_internals import exporter, is_under_dynamo
 from .aggregation import REDUCTIONS
-from .dropping import needs_revert
+from .context import context
 from .hop import Hop
 from .layer_graph import LayerGraph
 from .pyg_internals import are_stock, is_converted, untouched_aggregation
+from .pyg_versions import is_mirrored
+from .selection import for_sum
+from .settings import needs_revert
 
 OTHER = "entry.other_forward"
 
@@ -40,11 +43,15 @@ def shortcut(layer: Any, x: Any, graph: Any, weight: Tensor | None = None) -> st
         is_sorted = layer.SUPPORTS_FUSED_EDGE_INDEX and isinstance(graph, EdgeIndex)
         multiplies = layer.fuse and (is_matrix or (is_sorted and graph.is_sorted_by_col))
     # Under target_to_source, PyG's product ignores the flow.
-    is_quirk = layer.flow != "source_to_target" and (multiplies or _pads(layer, rows, other))
+    is_quirk = layer.flow != "source_to_target" and (multiplies or _pads(layer, rows, other, graph))
     # Where PyG calls `message`, an edge_weight takes the place of a matrix's values.
     replaces = is_matrix and weight is not None and not multiplies
     if is_quirk or replaces or (is_matrix and is_under_dynamo()):
         return OTHER
+    if not is_mirrored(layer._stock_class):
+        return OTHER
+    if multiplies and context.log is not None:
+        context.log.multiplying.add(layer)
     reduce = REDUCTIONS.get(type(untouched_aggregation(layer)))
     usual = rows is None or (rows.dim() == 2 and layer.node_dim in (0, -2) and rows.dtype in REAL)
     if reduce is not None and usual:
@@ -52,13 +59,19 @@ def shortcut(layer: Any, x: Any, graph: Any, weight: Tensor | None = None) -> st
     return OTHER if multiplies or not are_stock(layer._stock_class.forward) else None
 
 
-def _pads(layer: Any, sources: Tensor, targets: Tensor | None) -> bool:
-    """Under target_to_source, PyG gives a pair's result a row for each source. A root term of the
-    targets then fails, and there we keep to one row for each target."""
+def _pads(layer: Any, sources: Tensor, targets: Tensor | None, graph: Any) -> bool:
+    """Under target_to_source, PyG gives a pair's result a row for each source. That fails with a
+    root term, or an edge to a later target, and there we keep to one row for each target."""
     if targets is sources or not is_converted(layer):
         return False
+    if targets is None:
+        return True
     has_root = getattr(layer, "root_weight", getattr(layer, "res", True)) not in (False, None)
-    return targets is None or (targets.shape[0] != sources.shape[0] and not has_root)
+    is_listed = isinstance(graph, (Tensor, Graph)) and not is_sparse(graph)
+    if has_root or targets.shape[0] <= sources.shape[0] or not is_listed:
+        return targets.shape[0] != sources.shape[0] and not has_root
+    edge_index = graph if isinstance(graph, Tensor) else graph.edge_index
+    return bool((edge_index[0] < sources.shape[0]).all())
 
 
 def hop_along(
@@ -72,7 +85,7 @@ def hop_along(
 ) -> Hop:
     """Draws the mask."""
     if graph.shard is not None:
-        seed = seed_for(graph.shard, seed, layer._rate, layer.training)
+        seed = seed_for(graph.shard, seed, for_sum(layer._rate, 0, 0.0), layer.training)
     mask = layer._draw_mask(seed, plan.sources, device)
     return Hop(layer, Call(plan, mask, layer.backend), reduce, weight, graph.shard)
 

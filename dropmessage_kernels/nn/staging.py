@@ -9,7 +9,7 @@ from ..backends.interface import REAL
 from ..lazy import calling
 from ..lazy.ends import Ends
 from ..lazy.lowering import extremum
-from ..lazy.session import Session
+from ..lazy.sizes import is_small
 from ..mask import Mask
 from ..torch_internals import count_writes
 from . import aggregation, pyg_internals
@@ -23,8 +23,8 @@ class ShardStages(Stages):
 
     def __init__(self, layer: Any, graph: Any, mask: Mask, watch: OnShard) -> None:
         super().__init__(layer, graph, mask)
-        if self.reason is not None:
-            raise refusal(layer, self.reason)
+        if not self.defers_gathers:
+            raise refusal(layer, self.reason or "it overrides propagate, or a part of it")
         self.shard, identity = watch.shard, watch.identity(graph, mask.seed is not None)
         if graph is watch.edge_index and not count_writes(graph):
             identity = identity._replace(plan=self.shard.graph._plan)
@@ -34,9 +34,7 @@ class ShardStages(Stages):
     def ends(self, propagates: bool = True) -> Ends:
         return self.own
 
-    def _keywords(
-        self, kwargs: dict[str, Any], session: Session | None, scores: bool = False
-    ) -> Any:
+    def _keywords(self, kwargs: dict[str, Any], scores: bool = False) -> dict[str, Any]:
         found, dim = dict(kwargs), self.layer.node_dim
         for name, value in kwargs.items():
             if name in ("edge_index", "edge_index_j", "size_j"):
@@ -44,7 +42,7 @@ class ShardStages(Stages):
             if isinstance(value, Ungathered) and name[-1] == "j":
                 nodes = self.shard.gather(value.nodes.movedim(dim, 0)).movedim(0, dim)
                 found[name] = Ungathered(nodes, count_writes(nodes))
-        return super()._keywords(found, session, scores)
+        return super()._keywords(found, scores)
 
 
 class OneTile:
@@ -85,7 +83,8 @@ def run_stages(
         is_plain
         and known is None
         and context.log is None
-        and calling.is_small(graph, (*args, *kwargs.values()), layer.node_dim)
+        and is_small(graph, (*args, *kwargs.values()), layer.node_dim)
+        and calling.listening_session() is None
     ):
         if name == "edge_updater":
             return method(layer, graph, *args, **kwargs)

@@ -8,19 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BINARY = ("add", "sub", "mul", "truediv", "pow", "lt", "le", "gt", "ge", "eq", "ne", "and_", "or_")
-ACTIVATIONS = (
-    "relu", "relu6", "leaky_relu", "elu", "celu", "selu", "gelu", "silu", "mish", "softplus",
-    "softsign", "softshrink", "hardshrink", "tanhshrink", "hardtanh", "hardsigmoid", "hardswish",
-    "logsigmoid",
-)  # fmt: skip
-POINTWISE = (
-    "neg", "abs", "sign", "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "rsqrt",
-    "square", "reciprocal", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh",
-    "tanh", "sigmoid", "erf", "floor", "ceil", "round", "clamp", "clamp_min", "clamp_max",
-    "maximum", "minimum", "where", "masked_fill", "lerp", "addcmul", "nan_to_num", "isnan", "isinf",
-    "isfinite", "logical_not", "clone", "detach", "zeros_like", "ones_like", "full_like",
-)  # fmt: skip
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin", "logsumexp", "std", "var", "norm")
 VIEWS = ("reshape", "index", "permute", "expand", "detach")
 """Their results share memory with their first argument."""
@@ -49,13 +36,31 @@ def _normalise(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return torch.addcmul(bias, x - mean, scale).to(x.dtype)
 
 
-OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(operator, name) for name in BINARY},
-    **{name: getattr(torch, name) for name in (*POINTWISE, *REDUCTIONS)},
+def at_path(path: str) -> Callable[..., Tensor]:
+    """One of torch's functions, as "torch.special.expit"."""
+    found: Any = torch
+    for name in path.split(".")[1:]:
+        found = getattr(found, name)
+    return found
+
+
+class _Operations(dict[str, Callable[..., Tensor]]):
+    """A pointwise function of torch's goes by its path."""
+
+    def __missing__(self, path: str) -> Callable[..., Tensor]:
+        if not path.startswith("torch."):
+            raise KeyError(path)
+        return at_path(path)
+
+
+NAMED: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg")},
+    **{name: getattr(torch, name) for name in (*REDUCTIONS, "exp", "clone", "detach")},
     **{name: getattr(torch, name) for name in ("softmax", "log_softmax", "cumsum", "prelu")},
     **{name: getattr(torch, name) for name in ("einsum", "repeat_interleave")},
-    **{name: getattr(F, name) for name in (*ACTIVATIONS, "linear", "layer_norm", "rms_norm")},
+    **{name: getattr(F, name) for name in ("relu", "leaky_relu", "linear", "layer_norm")},
     **{name: getattr(F, name) for name in ("batch_norm", "normalize", "glu", "cosine_similarity")},
+    "rms_norm": F.rms_norm,
     "cross": torch.linalg.cross,
     "vector_norm": torch.linalg.vector_norm,
     "cast": lambda x, dtype: x.to(dtype),
@@ -69,3 +74,4 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "look_up": _look_up,
     "normalise": _normalise,
 }
+OPERATIONS = _Operations(NAMED)

@@ -58,7 +58,10 @@ def test_the_ops():
 )
 def test_every_layer(name):
     """MeshCNNConv allocates on the host, and a GRU on CUDA has an op that the host lacks."""
-    layer, inputs = dm.convert(zoo.make_layer(name), 0.3, verbose=False), zoo.make_inputs(name)
+    layer, inputs = (
+        dm.convert(zoo.make_layer(name), {"*#*": 0.3}, verbose=False),
+        zoo.make_inputs(name),
+    )
     with dm.set_tile_bytes(1024):
         expected = run(layer, inputs)
         with card():

@@ -259,8 +259,8 @@ class ByHand(torch.nn.Module):
 def test_explain_names_what_is_done_by_hand():
     edge_index, (_, x, e), _ = case()
     report = dm.explain(dm.convert(ByHand().double(), 0.3, verbose=False), x, edge_index, e)
-    assert report.by_hand == {"": ["indexing", "index_add"]}
-    assert "dm.map_messages" in str(report).splitlines()[-1]
+    assert report.by_hand == {"": [f"{__file__}:{ByHand.forward.__code__.co_firstlineno + 2}"]}
+    assert "by_hand=True" in str(report).splitlines()[-1]
     assert report[0].way == "kernel"
 
 

@@ -157,6 +157,7 @@ def adds_in_place(m, j, i, e, w):
 TILED = {
     "a map of a difference": lambda m, j, i, e, w: m.lin(j - i) @ m.lin.weight,
     "another order of terms": lambda m, j, i, e, w: j + e + i,
+    "changes the nodes": changes_the_nodes,
     "keeps a value": keeps_a_value,
     "keeps the message": keeps_the_message,
     "in a list": lambda m, j, i, e, w: torch.cat(tensors=[j, i], dim=1),
@@ -194,7 +195,6 @@ class Reversed(torch.autograd.Function):
 HAZARDS = {
     "changes the value": changes_the_value,
     "assigns": assigns,
-    "changes the nodes": changes_the_nodes,
     "changes an operand": changes_an_operand,
     "used twice": lambda m, j, i, e, w: j * j.sin().mean(0),
     "all elements": lambda m, j, i, e, w: j * i.std(True),

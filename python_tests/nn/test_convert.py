@@ -36,7 +36,7 @@ def test_ready_made_models(name, capsys):
     ours = copy.deepcopy(theirs)
     parameters, optimiser = list(ours.parameters()), torch.optim.SGD(ours.parameters(), 0.1)
     assert dm.convert(ours, 0.5) is ours
-    assert "fused convs.0" in capsys.readouterr().err
+    assert "converted convs.0" in capsys.readouterr().err
     assert all(a is b for a, b in zip(parameters, ours.parameters(), strict=True))
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert isinstance(ours.convs[0], type(theirs.convs[0]))

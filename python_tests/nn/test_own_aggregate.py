@@ -94,13 +94,25 @@ CASES = {
     "in update": (InUpdate, lambda g, i, keep: (total(g * g * keep, i), total(g, i))),
     "in place": (Gates, in_place),
     "a softmax": (Gates, lambda g, i, keep: total(softmax(g, i, num_nodes=NODES) * g * keep, i)),
-    "two sums": (Gates, lambda g, i, keep: total(g * keep, i, "mean") + total(g * keep, i, "max")),
+    "two sums": (Gates, lambda g, i, keep: total(g, i, "mean") + total(g * keep, i, "max")),
     "some edges": (Gates, lambda g, i, keep: total((g * keep)[i > 3], i[i > 3])),
     "groups": (Gates, in_groups),
     "a normalised result": (Gates, normalised_result),
     "its own propagate": (OwnPropagate, with_state),
     "around propagate": (AroundPropagate, with_state),
 }
+
+
+NAMED = {"a quotient": 0, "in update": 0, "in place": 0, "a softmax": 2, "two sums": 1}
+
+
+def converted(name, stock):
+    rate = {f"#{NAMED[name]}": P} if name in NAMED else P
+    return dm.convert(copy.deepcopy(stock), rate, verbose=False)
+
+
+def factors(name, given):
+    return oracle.factors(given[1][0], WIDTH, P, drawn_seed(), step=NAMED.get(name, 0) << 16)
 
 
 def inputs():
@@ -118,12 +130,12 @@ def run(layer, given):
 @pytest.mark.parametrize("hooked", [False, True])
 def test_the_mask_is_on_the_messages_alone(name, hooked):
     stock, given = CASES[name][0](CASES[name][1]), inputs()
-    ours = dm.convert(copy.deepcopy(stock), P, verbose=False)
+    ours = converted(name, stock)
     if hooked:
         ours.register_message_forward_hook(lambda *_: None)
     assert_close(run(ours.eval(), given), run(stock, given))
     for _ in range(2):  # the second time, it knows whether the messages are handed back
-        stock.keep = oracle.factors(given[1][0], WIDTH, P, drawn_seed())
+        stock.keep = factors(name, given)
         assert_close(run(ours.train(), given), run(stock, given))
 
 
@@ -131,15 +143,55 @@ def test_the_mask_is_on_the_messages_alone(name, hooked):
 def test_it_compiles_whole(name):
     stock, given = CASES[name][0](CASES[name][1]), inputs()
     torch.compiler.reset()
-    ours = dm.convert(copy.deepcopy(stock), P, verbose=False)
+    ours = converted(name, stock)
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
-    stock.keep = oracle.factors(given[1][0], WIDTH, P, drawn_seed())
+    stock.keep = factors(name, given)
     assert_close(run(compiled, given), run(stock, given))
 
 
 @pytest.mark.parametrize("name", ["an edge state", "a gated mean", "a softmax", "two sums"])
 def test_its_sums_need_no_matrix(name):
-    assert dm.explain(dm.convert(CASES[name][0](CASES[name][1]), P), *inputs())[0].way == "tiles"
+    report = dm.explain(converted(name, CASES[name][0](CASES[name][1])), *inputs())
+    assert {row.way for row in report} == {"tiles"}
+    assert [row.name for row in report][-1] == (f"#{NAMED[name]}" if name in NAMED else "")
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_several_sums_are_listed_with_their_lines(name):
+    layer = dm.convert(CASES[name][0](CASES[name][1]), P, verbose=False)
+    with pytest.raises(ValueError, match=r"(?s)names none.*#0  \S*test_own_aggregate.py:\d+.*#1"):
+        layer(*inputs())
+    layer.message_dropout = {"#*": P}
+    assert not torch.allclose(layer(*(given := inputs())), layer.eval()(*given))
+
+
+def test_a_rate_for_a_sum_that_does_not_exist_warns():
+    with pytest.warns(RuntimeWarning, match="none of its sums has a rate"):
+        dm.convert(Gates(with_state), {"#1": P}, verbose=False)(*inputs())
+
+
+class AsPygWould(Gates):
+    """It sends two messages through the stock aggregation."""
+
+    aggregate = pyg.MessagePassing.aggregate
+
+    def propagate(self, edge_index, **kwargs):
+        size = self._check_input(edge_index, None)
+        found = self._collect(self._user_args, edge_index, size, kwargs)
+        gate = self.message(**self.inspector.collect_param_data("message", found))
+        keywords = self.inspector.collect_param_data("aggregate", found)
+        return self.aggregate(gate[:, :3], **keywords), self.aggregate(gate * self.keep, **keywords)
+
+
+def test_an_own_propagate_is_followed_and_its_sums_are_named():
+    stock, given = AsPygWould(None), inputs()
+    ours = converted("two sums", stock)
+    stock.keep = factors("two sums", given)
+    assert_close(run(ours, given), run(stock, given))
+    assert [(row.name, row.fused) for row in dm.explain(ours, *given)] == [
+        ("#0", True),
+        ("#1", True),
+    ]
 
 
 class Summing(torch.autograd.Function):

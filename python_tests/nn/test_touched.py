@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 
 import dropmessage_kernels as dm
+from dropmessage_kernels.nn import pyg_versions
 
 from .test_same_model import INPUTS, NODES, WIDTH, assert_same, case, step
 
@@ -260,19 +261,39 @@ def test_whole_edges_keep_rotation_equivariance(mode, equivariant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("package", "version", "message"),
+    ("change", "message"),
     [
-        ("torch_geometric", "2.7.0", "follows the layers of PyG 2.8"),
-        ("torch", "2.10.0", "2.11 or newer"),
+        (
+            "import torch_geometric as p; del p.nn.MessagePassing._lift",
+            "lacks MessagePassing._lift",
+        ),
+        ("import torch; torch.__version__ = type(torch.__version__)('2.10.0')", "2.11 or newer"),
+        ("import torch_geometric as p; p.__version__ = '3.1.0'", ""),
     ],
 )
-def test_an_unsupported_version_is_refused(package, version, message):
-    code = f"import {package} as p; p.__version__ = type(p.__version__)('{version}')\n"
-    code += "import dropmessage_kernels as dm; dm.convert"
-    assert (
-        message
-        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    )
+def test_a_version_is_refused_only_for_what_it_lacks(change, message):
+    code = f"{change}\nimport dropmessage_kernels as dm; dm.nn.GCNConv"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert message in done.stderr
+    assert done.returncode == bool(message)
+
+
+def test_a_forward_that_we_do_not_mirror_is_run(monkeypatch):
+    stock, ours, x, edges = case("GCN")
+    monkeypatch.setitem(pyg_versions._FINGERPRINTS, "GCNConv", ())
+    monkeypatch.setattr(pyg_versions, "_is_mirrored", pyg_versions._is_mirrored.__wrapped__)
+    calls, norm = [], pyg.conv.gcn_conv.gcn_norm
+    monkeypatch.setattr(pyg.conv.gcn_conv, "gcn_norm", lambda *a: calls.append(1) or norm(*a))
+    with pytest.warns(RuntimeWarning, match="its own forward runs"):
+        out = ours.eval()(x, edges)
+    assert calls
+    assert_same(out, stock(x, edges))
+
+
+@pytest.mark.parametrize("flag", [None, False, True])
+def test_gat_returns_its_weights_when_this_pyg_does(flag):
+    stock, ours, x, edges = case("GAT")
+    assert_same(*[layer.eval()(x, edges, return_attention_weights=flag) for layer in (ours, stock)])
 
 
 class Residual(torch.nn.Module):

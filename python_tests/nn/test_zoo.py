@@ -50,7 +50,8 @@ def test_every_layer_of_pyg(name):
     for module in stock.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    ours, materialised = (dm.convert(copy.deepcopy(stock), 0.3, verbose=False) for _ in range(2))
+    rate = {"*#*": 0.3} if name.startswith("ViS") else 0.3
+    ours, materialised = (dm.convert(copy.deepcopy(stock), rate, verbose=False) for _ in range(2))
     materialised.register_message_forward_hook(lambda *_: None)
     torch.compiler.reset()
     compiled = torch.compile(ours, backend="eager", fullgraph=name not in BREAKS_IN_STOCK)

@@ -118,9 +118,11 @@ def table():
         torch.manual_seed(0)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            layer = dm.convert(make_layer(name), 0.3, verbose=False)
-            row = dm.explain(layer, **make_inputs(name))[0]
-        by_outcome[f"**{row.way}**" if row.fused else f"built: {row.reason}"].append(name)
+            layer = dm.convert(make_layer(name, 44), {"*#*": 0.3}, verbose=False)
+            rows = dm.explain(layer, **make_inputs(name, 44))
+        row = max(rows, key=lambda row: (not row.fused, row.way == "tiles"))
+        reason = str(row.reason).partition(" at ")[0]
+        by_outcome[f"**{row.way}**" if row.fused else f"built: {reason}"].append(name)
     outcomes = sorted(by_outcome, key=lambda outcome: (outcome.startswith("not tried"), outcome))
     rows = [(o, ", ".join(f"`{name}`" for name in by_outcome[o])) for o in outcomes]
     return markdown(["way", "layers"], rows)

@@ -1,0 +1,39 @@
+"""Which graphs are too small to be worth following."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ..ops.tiles import tile_bytes
+from ..torch_internals import is_traced
+
+SMALL_EDGES = 4096
+SMALL_BYTES = 1 << 20
+"""Up to both of these on a CPU, following a function takes longer than building its one tile."""
+
+
+def row_bytes(values: Iterable[object], dim: int) -> int:
+    """Of the widest among tensors and pairs of them, whose rows lie along `dim`."""
+    widest = 1
+    for value in values:
+        for tensor in value if isinstance(value, (tuple, list)) else (value,):
+            if isinstance(tensor, Tensor) and tensor.dim() and tensor.layout == torch.strided:
+                shape, axis = tensor.shape, dim % tensor.dim()
+                row = shape[:axis].numel() * shape[axis + 1 :].numel()
+                widest = max(widest, row * tensor.itemsize)
+    return widest
+
+
+def fits_small(count: int, row: int, device: torch.device) -> bool:
+    """For so many edges, with so many bytes each."""
+    if is_traced() or device.type != "cpu":
+        return False
+    return count <= SMALL_EDGES and count * row <= min(SMALL_BYTES, tile_bytes(device))
+
+
+def is_small(edge_index: Tensor, values: Iterable[object], dim: int) -> bool:
+    """`values` are what the function gets rows of."""
+    if is_traced() or edge_index.layout != torch.strided or edge_index.shape[1] > SMALL_EDGES:
+        return False
+    return fits_small(edge_index.shape[1], row_bytes(values, dim), edge_index.device)
