@@ -50,15 +50,15 @@ class SparseTask {
 
  private:
   DM_INLINE void prefetch_source(int64_t slot) const {
-    constexpr int kAhead = 8;
+    constexpr int kAhead = 8, kLine = kCacheLine / sizeof(Real), kMostLines = 8;
     const DmCsr& csr = op_.messages.csr;
     if (slot + 2 * kAhead >= csr.slots) return;
     __builtin_prefetch(op_.x.ptr + csr.index[slot + 2 * kAhead]);
     const int64_t* range = op_.x.ptr + csr.index[slot + kAhead];
-    for (const int64_t k : {range[0], (range[0] + range[1]) / 2, range[1]}) {
-      __builtin_prefetch(op_.x.column + k);
-      __builtin_prefetch(x_ + k);
-    }
+    const int64_t begin = range[0], end = min(range[1], begin + kMostLines * kLine);
+    const auto request = [&](int64_t k) DM_ALWAYS { prefetch(op_.x.column + k), prefetch(x_ + k); };
+    request(begin), request(end);
+    for (int64_t k = begin + kLine; k < end; k += kLine) request(k);
   }
 
   // Calls take(SparseMessage) for each edge of a row and each head.
@@ -89,19 +89,19 @@ class SparseTask {
   template <class Take>
   DM_INLINE void for_each_nonzero(const SparseMessage& message, Take take) const {
     const int32_t* const columns = op_.x.column;
-    const uint32_t* const r = r_;
+    const uint32_t* const r = opaque(r_ + message.first_column);
     for (int64_t k = message.begin; k < message.end; ++k) {
-      const int32_t column = message.first_column + columns[k];
-      take(k, column, message.mask.keeps(r[column]));
+      const int64_t column = columns[k];
+      take(k, message.first_column + column, message.mask.keeps(r[column]));
     }
   }
 
   // Gustavson's method: a dense row of sums, and if kListed, a list of the columns in use.
   template <bool kListed>
   struct Row {
-    DM_INLINE void add(int32_t column, bool kept, double value) {
+    DM_INLINE void add(int64_t column, bool kept, double value) {
       if (kListed) {
-        list[count] = column;
+        list[count] = int32_t(column);
         count += kept > marks[column];
         marks[column] |= kept;
       }
@@ -137,7 +137,7 @@ class SparseTask {
   }
 
   template <bool kListed>
-  bool sum_rows() const {
+  __attribute__((noinline)) bool sum_rows() const {
     const Scratch<double> sums(width_, kZeroed);
     const Scratch<int32_t> marks(kListed * width_, kZeroed), list(kListed * width_ + 1);
     if (!sums.data || !marks.data || !list.data) return false;
@@ -146,7 +146,7 @@ class SparseTask {
     while (row.number < last_row_) {
       for_each_message(row.number, [&](const SparseMessage& message) DM_ALWAYS {
         const double weight = op_.gain * message.weight;
-        for_each_nonzero(message, [&, x = x_](int64_t k, int32_t column, bool kept)
+        for_each_nonzero(message, [&, x = x_](int64_t k, int64_t column, bool kept)
                                       DM_ALWAYS { row.add(column, kept, weight * x[k]); });
       });
       finish(row);
@@ -154,7 +154,7 @@ class SparseTask {
     return true;
   }
 
-  bool dot_edges() const {
+  __attribute__((noinline)) bool dot_edges() const {
     const DmMessages& m = op_.messages;
     const DmNonzeros& y = op_.y;
     const Scratch<Real> spread(y.ptr ? width_ : 0, kZeroed);  // a sparse row of y, made dense
@@ -166,7 +166,7 @@ class SparseTask {
       }
       for_each_message(row, [&](const SparseMessage& message) DM_ALWAYS {
         double sum = 0;
-        for_each_nonzero(message, [&](int64_t k, int32_t column, bool kept) DM_ALWAYS {
+        for_each_nonzero(message, [&](int64_t k, int64_t column, bool kept) DM_ALWAYS {
           sum += kept_or_zero(kept, message.scale * x_[k] * y_row[column]);
         });
         out_[m.csr.position[message.slot] * m.heads + message.head] = Real(op_.gain * sum);
@@ -175,7 +175,7 @@ class SparseTask {
     return true;
   }
 
-  bool sum_values() const {
+  __attribute__((noinline)) bool sum_values() const {
     const int64_t first = op_.x.ptr[first_row_], count = op_.x.ptr[last_row_] - first;
     const Scratch<double> sums(count, kZeroed);
     if (!sums.data) return false;
@@ -183,7 +183,7 @@ class SparseTask {
     for (int32_t row = first_row_; row < last_row_; ++row) {
       for_each_message(row, [&](const SparseMessage& message) DM_ALWAYS {
         const Real* const y_row = y_ + target[message.slot] * width_;
-        for_each_nonzero(message, [&](int64_t k, int32_t column, bool kept) DM_ALWAYS {
+        for_each_nonzero(message, [&](int64_t k, int64_t column, bool kept) DM_ALWAYS {
           sums.data[k - first] += kept_or_zero(kept, message.weight * y_row[column]);
         });
       });
