@@ -8,8 +8,13 @@ namespace dm {
 namespace {
 
 constexpr int kCacheLine = 64;
-constexpr int kPrefetchEdges = 32;  // how far ahead wide rows are requested
-constexpr int kMostAhead = 96;      // the same for rows of one line, which pass more quickly
+constexpr int kMostAhead = 96;
+
+// How many edges before its use a row is requested. Narrower rows pass more quickly.
+constexpr int edges_ahead(size_t row_bytes) {
+  if (row_bytes <= kCacheLine) return kMostAhead;
+  return row_bytes <= 4 * kCacheLine ? 64 : 32;
+}
 
 // Requests kCount elements for the L1 cache.
 template <int kCount = 1, class E>

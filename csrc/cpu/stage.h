@@ -111,7 +111,7 @@ class Stage {
     return __builtin_convertvector(draw, Ints) > limit_[e];
   }
 
-  const int ahead;  // how many edges before its use a row is to be requested
+  const int ahead;
   // Each edge's columns of x, up to a multiple of kGroupEdges and `ahead` more. They are
   // Padded, so odd widths need no masked loads.
   alignas(kCacheLine) const T* row[kBatchEdges + kMostAhead];
@@ -119,11 +119,6 @@ class Stage {
   alignas(kCacheLine) Real weight[kBatchEdges] = {};
 
  private:
-  static int edges_ahead(size_t row_bytes) {
-    if (row_bytes <= kCacheLine) return kMostAhead;
-    return row_bytes <= 4 * kCacheLine ? 2 * kPrefetchEdges : kPrefetchEdges;
-  }
-
   // Requests a later group's share of the arrays that are read in order. The gather crowds out the
   // hardware's own prefetches.
   DM_INLINE void prefetch_slots(const DmCsr& csr, int64_t slot) const {
@@ -178,17 +173,28 @@ class Stage {
     const DmCsr csr = m_.csr;
     const Mask mask = mask_;
     const bool drops = m_.mask.drops;
-    const int32_t uniform = int32_t(m_.mask.threshold);
-    const bool is_usual = !m_.mask.thresholds && !csr.id_high;
-    for (int e = 0; e < batch.edges; e += kGroupEdges) {
-      const int64_t slot = int64_t{batch.slot} + e;
+    // All thresholds above 0 give the same words.
+    const int32_t threshold = m_.mask.thresholds ? 1 : int32_t(m_.mask.threshold);
+    for (int first = 0; first < batch.edges; first += kGroupEdges) {
+      const int64_t slot = int64_t{batch.slot} + first;
       prefetch_slots(csr, slot + 2 * kBatchEdges);
       if (!drops) continue;
-      if (is_usual && slot + kGroupEdges <= csr.slots) {
-        find_words(mask, csr.id_low + slot, uniform, words_ + e);
-      } else {
-        find_masks_one_by_one(batch, e);
+      if (!csr.id_high && slot + kGroupEdges <= csr.slots) {
+        find_words(mask, csr.id_low + slot, threshold, words_ + first);
+        continue;
       }
+      for (int e = first, end = min(first + kGroupEdges, batch.edges); e < end; ++e) {
+        words_[e] = mask.words(splitmix(mask.key, id_of(csr, batch.slot + e)), threshold);
+      }
+    }
+    if (drops && m_.mask.thresholds) find_limits(batch.edges);
+  }
+
+  DM_INLINE void find_limits(int edges) {
+    const uint64_t keeps_all = mask_.words(uint64_t{0}, 0);
+    for (int e = 0; e < edges; ++e) {
+      limit_[e] = Mask::limit(threshold_[e]);
+      words_[e] = threshold_[e] ? words_[e] : keeps_all;
     }
   }
 
@@ -209,16 +215,6 @@ class Stage {
     DM_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       store(words + v * kStep, mask.words(z[v] ^ z[v] >> 31, threshold));
-    }
-  }
-
-  __attribute__((noinline)) void find_masks_one_by_one(const Batch& batch, int first) {
-    const Mask mask = mask_;
-    const int32_t uniform = int32_t(m_.mask.threshold);
-    for (int e = first, end = min(first + kGroupEdges, batch.edges); e < end; ++e) {
-      const int32_t threshold = m_.mask.thresholds ? threshold_[e] : uniform;
-      words_[e] = mask.words(splitmix(mask.key, id_of(m_.csr, batch.slot + e)), threshold);
-      limit_[e] = Mask::limit(threshold);
     }
   }
 
