@@ -112,17 +112,6 @@ DM_INLINE Vec<E> lane_numbers() {
   return numbers;
 }
 
-template <class E, int kCount = kLanes<E>>
-DM_INLINE E sum_lanes(Vec<E, kCount> value) {
-  if constexpr (kCount == 2) {
-    return value[0] + value[1];
-  } else {
-    Vec<E, kCount / 2> halves[2];
-    memcpy(halves, &value, sizeof value);
-    return sum_lanes<E, kCount / 2>(halves[0] + halves[1]);
-  }
-}
-
 // Halves the lanes that each of 2 * kHalf vectors takes up, and packs them into the first kHalf.
 template <class E, int kHalf, size_t... kLane>
 DM_INLINE void fold_pairs(Vec<E>* values, std::index_sequence<kLane...> lanes) {

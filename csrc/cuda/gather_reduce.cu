@@ -266,16 +266,9 @@ cudaError_t gather_reduce(const DmGatherReduce& op, const DmCuda& cuda) {
   }
   const cudaError_t error =
       launch(kernel, arguments, geometry.warps(), geometry.shared_bytes<RealOf<T>>(cuda), cuda);
-  return error == cudaSuccess ? merge_hubs(op, cuda) : error;
-}
-
-cudaError_t merge_hubs(const DmGatherReduce& op, const DmCuda& cuda) {
-  const DmMessages& m = op.messages;
-  const int64_t warps = (cuda.hub_count * m.heads * m.head_width + kWarp - 1) / kWarp;
-  if (warps == 0) return cudaSuccess;
-  return dispatch(m, cuda, {}, [&](auto zero, auto) {
-    return launch(merge_hubs_kernel<decltype(zero)>, MergeArguments{op, cuda}, warps, 0, cuda);
-  });
+  const int64_t hub_warps = (cuda.hub_count * m.heads * m.head_width + kWarp - 1) / kWarp;
+  if (error != cudaSuccess || hub_warps == 0) return error;
+  return launch(merge_hubs_kernel<T>, MergeArguments{op, cuda}, hub_warps, 0, cuda);
 }
 
 }  // namespace dm

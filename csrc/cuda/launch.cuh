@@ -59,7 +59,4 @@ cudaError_t dispatch(const DmMessages& m, const DmCuda& cuda,
   }
 }
 
-// Reduces the pieces of each hub into its row of the output. Defined in gather_reduce.cu.
-cudaError_t merge_hubs(const DmGatherReduce& op, const DmCuda& cuda);
-
 }  // namespace dm
