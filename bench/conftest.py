@@ -9,6 +9,11 @@ from typing import Any
 
 # Our outputs are in huge pages, so all of torch's are. It reads this at its first allocation.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# Where our kernels are held to AVX2, so are the peers'.
+if os.environ.get("DROPMESSAGE_ISA") == "avx2":
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+    for library in ("FBGEMM", "MKL"):
+        os.environ[f"{library}_ENABLE_INSTRUCTIONS"] = "AVX2"
 
 import pytest
 import torch

@@ -1,6 +1,7 @@
 """Times contenders in turn, so that a machine's changing speed reaches all of them alike."""
 
 import functools
+import os
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from cpuinfo import get_cpu_info
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from dropmessage_kernels.library import cpu_library
+from dropmessage_kernels.library import ISA_VARIABLE, cpu_library
 from dropmessage_kernels.train.measure import peak_bytes, seconds
 
 FORMAT_VERSION = 1
@@ -86,6 +87,8 @@ class Race:
         record = {"format": FORMAT_VERSION, "benchmark": self.benchmark.group, **facts}
         if self.clock != "wall":
             record["clock"] = self.clock
+        if self.device.type == "cpu" and ISA_VARIABLE in os.environ:
+            record["held_to"] = cpu_library().isa
         record |= {"machine": machine(self.device), "rounds": rounds}
         record["seconds"] = {name: round(statistics.median(t), 8) for name, t in times.items()}
         if memory:

@@ -166,19 +166,29 @@ _ROWS: dict[str, Callable[[Record], list[Row]]] = {
 }
 
 
+def _title(record: Record) -> str:
+    """A record that names no clock has wall times, from the best instruction set unless held."""
+    clock = "device time" if "clock" in record else None
+    return ", ".join(filter(None, [record["benchmark"], clock, record.get("held_to")]))
+
+
+def _headline(records: list[Record]) -> str:
+    large = [r for r in records if "arxiv" in r["graph"] or "flickr" in r["graph"]]
+    if not large:
+        return ""
+    mean = statistics.geometric_mean(_time(r, "fused") / _time(r, "spmm") for r in large)
+    return f"\n\nGeometric mean of {len(large)} ratios on ogbn-arxiv and Flickr: {mean:.2f}."
+
+
 def tables(records: list[Record]) -> dict[str, str]:
-    """A table for each benchmark and clock. A record that names no clock has wall times."""
+    """A table for each benchmark, clock and instruction set."""
     result = {}
     for name, rows_of in _ROWS.items():
-        for clock, title in ((None, name), ("device", f"{name}, device time")):
-            if own := [r for r in records if (r["benchmark"], r.get("clock")) == (name, clock)]:
-                result[title] = from_dicts([row for record in own for row in rows_of(record)])
-    headline = [r for r in records if r["benchmark"] == "spmm" and "clock" not in r]
-    if headline := [r for r in headline if "arxiv" in r["graph"] or "flickr" in r["graph"]]:
-        mean = statistics.geometric_mean(_time(r, "fused") / _time(r, "spmm") for r in headline)
-        result["spmm"] += (
-            f"\n\nGeometric mean of {len(headline)} ratios on ogbn-arxiv and Flickr: {mean:.2f}."
-        )
+        for title in sorted({_title(r) for r in records if r["benchmark"] == name}):
+            own = [r for r in records if _title(r) == title]
+            result[title] = from_dicts([row for record in own for row in rows_of(record)])
+            if name == "spmm" and "clock" not in own[0]:
+                result[title] += _headline(own)
     if records:
         result["machine"] = "; ".join(dict.fromkeys(record["machine"] for record in records))
     return result

@@ -30,6 +30,15 @@ def test_every_benchmark_runs_and_gets_a_table(pytestconfig, tmp_path):
     plot.main([str(results), str(tmp_path / "plot.png")])
 
 
+def test_a_run_that_is_held_to_avx2_has_its_own_table():
+    best = {"benchmark": "spmm", "graph": "flickr", "width": 7, "machine": "one"}
+    best["seconds"] = {"fused": 1, "spmm: peer": 2}
+    held = best | {"held_to": "avx2", "seconds": {"fused": 3, "spmm: peer": 2}}
+    tables = report.tables([best, held])
+    assert tables["spmm"].endswith("1 ratios on ogbn-arxiv and Flickr: 0.50.")
+    assert tables["spmm, avx2"].endswith("1 ratios on ogbn-arxiv and Flickr: 1.50.")
+
+
 def test_a_wrong_result_is_not_timed(monkeypatch):
     class Wrong:
         def gather_reduce(self, messages, reduce, out, *_):
