@@ -21,11 +21,12 @@ from dropmessage_kernels.train.data.datasets import load_dataset
 from dropmessage_kernels.train.options import count
 from dropmessage_kernels.train.tasks.task import part_names
 
+_PLAIN = {"batch_norm": True, "baseline": False}
 CONTENDERS: dict[str, dict[str, Any]] = {
     "default": {},
     "--drop none": {"drop": "none", "baseline": False},
-    "--model sage": {"model": "sage", "baseline": False},
-    "--model gcn --class-weights": {"model": "gcn", "class_weights": True, "baseline": False},
+    "--model sage --batch-norm": {"model": "sage", **_PLAIN},
+    "--model gcn --batch-norm --class-weights": {"model": "gcn", "class_weights": True, **_PLAIN},
 }
 
 

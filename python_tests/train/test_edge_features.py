@@ -26,7 +26,6 @@ LEARNS = {"label": "y", "epochs": 25, "hidden": 8, "layers": 1, "lr": 0.03, "bas
 
 
 @pytest.mark.parametrize(("side", "end"), [("outgoing", "source"), ("incoming", "target")])
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_each_kind_is_summarised_over_all_rows(side, end):
     graph = load(NODES, PAID, **ALL)
     found = dict(zip((f.column for f in graph.features[1:]), graph.summaries, strict=True))
@@ -56,7 +55,7 @@ def test_the_model_and_the_trees_learn_from_a_column_which_is_then_named(capsys,
     assert table.loss[0] > 0.25 > 0.1 > table.loss[1:].abs().max()
     assert {*table.column[1:]} == {"noise", "number of edges", "(the edges)"}
     assert f"shuffled: 'amount of the edges' {table.loss[0]:.4f}" in capsys.readouterr().out
-    assert (run.folder / "importance.png").read_bytes().startswith(b"\x89PNG")
+    assert ">amount of the edges<" in (run.folder / "importance.svg").read_text()
 
 
 def test_predict_summarises_as_training_did(capsys):
@@ -105,7 +104,7 @@ def test_a_wide_table_is_searched_in_groups_within_the_time(monkeypatch, passes)
     monkeypatch.setattr(importance, "measure", with_a_clock)
     wide = pd.DataFrame(np.random.default_rng(0).normal(size=(COUNT, 60))).add_prefix("x")
     nodes = NODES.join(wide).assign(
-        **{"=$risk^": Y * 3 + wide.x0[::-1].to_numpy()}, z=NODES.id % 20
+        **{"=$risk^$<b>名": Y * 3 + wide.x0[::-1].to_numpy()}, z=NODES.id % 20
     )
     folder = train(nodes=nodes, edges=PAID, categorical="z", **LEARNS).folder
     table = pd.read_csv(folder / "importance.csv")
@@ -113,5 +112,6 @@ def test_a_wide_table_is_searched_in_groups_within_the_time(monkeypatch, passes)
     if passes == 1:
         assert table.dropna().column.tolist() == ["(the edges)"]
     else:
-        assert (table.column[0], table.group_size[0]) == ("'=$risk^", 1)
+        assert (table.column[0], table.group_size[0]) == ("'=$risk^$<b>名", 1)
         assert table.loss[0] > 0.25
+        assert ">=$risk^$&lt;b&gt;名<" in (folder / "importance.svg").read_text("utf-8")

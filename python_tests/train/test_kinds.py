@@ -128,8 +128,9 @@ def test_categories_in_files_and_frames(cells):
         assert graph.features[1].categories == sorted({str(cell) for cell in cells})
 
 
-def test_a_dev_part_validates():
-    graph = load(NODES.assign(part=["train", "dev", "test"] * 40))
+@pytest.mark.parametrize(("first", "options"), [("train", {}), ("-1", {"missing": "-1"})])
+def test_a_dev_part_validates(first, options):
+    graph = load(NODES.assign(part=[first, *(["train", "dev", "test"] * 40)[1:]]), **options)
     assert (graph.split(0).val.tolist(), len(graph.features)) == ([*range(1, COUNT, 3)], 1)
 
 

@@ -41,7 +41,7 @@ def test_a_message_cannot_steer_the_terminal(capsys):
     ("mine", "options"),
     [
         *((name, "--out .") for name in ("model.pt", "checkpoint.pt", *results.PREDICTIONS)),
-        ("importance.png", "--out . --importance"),
+        ("importance.svg", "--out . --importance"),
         ("checkpoint.pt", "--out . --resume"),
         ("model.pt", "--out . --resume"),
         ("notes.json", "--json notes.json"),

@@ -146,6 +146,10 @@ class Feature:
             yield np.nan_to_num(x.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
 
 
+def asked_kind(table: Table, column: str) -> str:
+    return "categories" if column in table.layout.categorical else kinds.kind_of(table, column)
+
+
 def recognise(table: Table, column: str, kind: str) -> tuple[Feature, np.ndarray]:
     """Not yet fitted, and its values."""
     if kind != "categories":

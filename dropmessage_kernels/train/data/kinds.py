@@ -115,8 +115,6 @@ def _sample(texts: pd.Series) -> pd.Series:
 
 def kind_of(table: Table, column: str) -> str:
     """What half of its different cells are: "numbers", "dates", "durations" or "categories"."""
-    if column in table.layout.categorical:
-        return "categories"
     if table.layout.reader < 3:
         return readers.kind_of(table.present(column).dropna(), table.layout)
     given, stored = table.layout.date_format, _stored(table, column)
@@ -157,11 +155,11 @@ def read(table: Table, column: str, kind: str, saved: str | None = None) -> tupl
     """The form, and float64 values with NaN for missing ones. `saved` is training's form."""
     if kind == "numbers" and (numbers := _plain_numbers(table, column)) is not None:
         return ".", numbers
-    texts = table.present(column)
+    is_set = (texts := table.present(column)).notna().to_numpy()
 
     def refuse_any(wrong: np.ndarray, why: str) -> None:
-        if (wrong := wrong & texts.notna().to_numpy()).any():
-            table.refuse(column, wrong, f"{why}; {_REMEDIES[kind]}")
+        if (wrong & is_set).any():
+            table.refuse(column, wrong & is_set, f"{why}; {_REMEDIES[kind]}")
 
     forms = _forms(table, column, texts.dropna(), kind, saved)
     readings = {form: _parsed(texts, kind, form) for form in forms}

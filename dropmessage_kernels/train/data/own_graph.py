@@ -13,7 +13,7 @@ from ..config import Config, Layout
 from ..migrations import readers
 from ..report import listed, note
 from . import dates, kinds, screening
-from .features import Feature, recognise
+from .features import Feature, asked_kind, recognise
 from .joined import FEATURE_ROLES, ID_FIELDS, Joined, join
 from .record import MAX_CLASSES, UNLABELLED, NodeData, Tables
 from .spelling import codes_among, distinct_names
@@ -107,7 +107,7 @@ def _read_features(joined: Joined, data: NodeData, splits: list[str]) -> dict[st
     """Adds them to `data`. Gives the reason for each column that it leaves out."""
     c, reasons = joined.config, dict.fromkeys(splits, "it is a split")
     for column in (column for column in _feature_columns(joined) if column not in splits):
-        kind = kinds.kind_of(table := joined.holder(column, FEATURE_ROLES), column)
+        kind = asked_kind(table := joined.holder(column, FEATURE_ROLES), column)
         screens = c.reader > 1 and not c.features and column not in c.categorical
         if screens and kind == "categories" and screening.text_is_an_id(table, column):
             reasons[column] = _AN_ID

@@ -17,6 +17,8 @@ def is_split(table: Table, column: str) -> bool:
     """Whether it names a training part, and a test part or nothing but parts."""
     if "string" not in str(kind := table.cells(column).type) or pa.types.is_nested(kind):
         return False
+    if not table.layout.missing and str(table.cells(column)[0]).lstrip("-")[:1].isdigit():
+        return False  # which spares most columns the search
     text = table.cells(column).cast(pa.large_string())
     if not pc.any(pc.match_substring(text, "train", ignore_case=True)).as_py():
         return False

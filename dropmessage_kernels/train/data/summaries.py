@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from . import kinds
-from .features import Feature, recognise
+from .features import Feature, asked_kind, recognise
 from .spelling import MISSING, NEW
 from .table import Table
 
@@ -35,7 +35,7 @@ class EdgeColumn(NamedTuple):
 def read_column(table: Table, column: str, saved: Feature | None) -> EdgeColumn:
     """`saved` is what training made of it."""
     if saved is None:
-        return EdgeColumn(*recognise(table, column, kinds.kind_of(table, column)))
+        return EdgeColumn(*recognise(table, column, asked_kind(table, column)))
     if saved.is_new(values := saved.read(table)).any():
         others = len(saved.categories or ()) + recognise(table, column, saved.kind)[1]
         values = np.where(values == NEW, others, values)

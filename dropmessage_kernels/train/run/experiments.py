@@ -110,10 +110,9 @@ class Experiments:
         trees = earlier[0].get("baseline") if earlier else baseline.boosted_trees(task, seed)
         run.record.update({"baseline": trees} if trees else {})
 
-    def _save_importance(self, config: Config, run: loop.Run, seconds: float) -> None:
+    def _save_importance(self, task: Classification, run: loop.Run, seconds: float) -> None:
         """In a sixth of the run's time, which leaves room for the chart and for a slow pass."""
-        if not (task := _with_columns(run, config.importance)):
-            return
+        config = task.config
         seconds = max(seconds, run.record["epochs"] * run.record["seconds_per_epoch"], 3)
         with torch.no_grad(), config.precision():
             table = importance.measure(task, run.model, run.record["val"], seconds / 6)
@@ -126,7 +125,7 @@ class Experiments:
 
     def _save(self, config: Config, run: loop.Run, seconds: float) -> None:
         """The checkpoint has the run's last state by now, so a resumed command does this again."""
-        if run.record["val"] > self._best:
+        if is_best := run.record["val"] > self._best:
             self._best = run.record["val"]
             with torch.no_grad(), config.precision():
                 predictions = run.task.predict(run.model)  # all ranks take part
@@ -134,7 +133,6 @@ class Experiments:
                 results.write_model(self.folder, config, run.task, run.model)
                 for name in self._tables:
                     results.write_table(self.folder / name, predictions, config.csv_text)
-            self._save_importance(config, run, seconds)
         content = self.summaries[config]
         if config.command == "compare":
             summaries = list(self.summaries.values())
@@ -142,6 +140,8 @@ class Experiments:
         for path in (self.folder / "results.json", config.json):
             if path and ranks.is_first():
                 results.write_json(path, content)
+        if is_best and (task := _with_columns(run, config.importance)):
+            self._save_importance(task, run, seconds)
 
     def write_comparison(self) -> None:
         if (summaries := list(self.summaries.values())) and ranks.is_first():

@@ -1,12 +1,14 @@
 """Which columns mattered: the validation score that is lost when each is shuffled among nodes."""
 
 import time
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
 import torch
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -16,7 +18,7 @@ from ..data.record import NodeData
 from ..report import printable
 from ..tasks.node import Classification
 
-FILES = ("importance.csv", "importance.png")
+FILES = ("importance.csv", "importance.svg")
 EDGES = "(the edges)"
 _MOST_BARS = 20
 
@@ -27,20 +29,18 @@ class _Shuffled:
 
     x: Tensor | SparseRows
     order: Tensor
-    columns: list[int]
+    columns: Tensor  # whether each does
 
     def __getitem__(self, rows: slice) -> Tensor:
-        mixed = self.x[rows].clone()
-        mixed[:, self.columns] = self.x[self.order[rows]][:, self.columns]
-        return mixed
+        others = self.x[self.order[rows]]
+        return torch.where(self.columns, others, self.x[rows], out=others)
 
 
-def _inputs_by_column(data: NodeData, width: int) -> dict[str, list[int]]:
+def _columns_of_inputs(data: NodeData, width: int) -> pd.Index:
     """In the order of `encode`. The summaries of one column of the edges count as one."""
     features = sorted(data.features, key=lambda feature: not feature.is_coded)
     names = [f.summarises or f.column for f in features for _ in range(f.width)]
-    names += [f"matrix column {place}" for place in range(width - len(names))]
-    return {str(name): [*own] for name, own in pd.Series(names).groupby(names).indices.items()}
+    return pd.Index(names + [f"matrix column {place}" for place in range(width - len(names))])
 
 
 def measure(task: Classification, model: Any, score: float, seconds: float) -> pd.DataFrame:
@@ -49,7 +49,8 @@ def measure(task: Classification, model: Any, score: float, seconds: float) -> p
     """
     start, data, val = time.perf_counter(), task.seen["val"], task.split.val
     x: Any = data.x.rows if isinstance(data.x, Coded) else data.x
-    inputs, order = _inputs_by_column(data, x.shape[1]), torch.arange(data.nodes)
+    inputs, order = _columns_of_inputs(data, x.shape[1]), torch.arange(data.nodes)
+    columns = tuple(inputs.unique())
     # Nodes of a later period have no edge yet, so they stay out.
     degrees = data.edge_index.flatten().bincount(minlength=data.nodes)
     pool = degrees.index_fill(0, val, 1).nonzero().flatten()
@@ -57,16 +58,16 @@ def measure(task: Classification, model: Any, score: float, seconds: float) -> p
 
     def loss(names: tuple[str, ...], places: Tensor = val) -> float:
         stopping.poll()
-        mixed: Any = _Shuffled(x, order, [place for name in names for place in inputs[name]])
+        mixed: Any = _Shuffled(x, order, torch.from_numpy(inputs.isin(names)))
         mixed = replace(data.x, rows=mixed) if isinstance(data.x, Coded) else mixed
         return score - task.score_of(task.val_logits(model, mixed)[places], data.y[val])
 
     # A node that takes all its columns to another's place has had its edges shuffled.
-    table = [(EDGES, loss(tuple(inputs), order.argsort()[val]), 1)]
+    table = [(EDGES, loss(columns, order.argsort()[val]), 1)]
     passes = ranks.from_first(int(seconds / (time.perf_counter() - start)) - 1)
-    count = len(inputs) if passes >= len(inputs) else (passes + 1) // 2
-    groups = [tuple(inputs)[first::count] for first in range(count)]
-    losses = {group: loss(group) for group in groups} or {tuple(inputs): np.nan}
+    count = len(columns) if passes >= len(columns) else (passes + 1) // 2
+    groups = [columns[first::count] for first in range(count)]
+    losses = {group: loss(group) for group in groups} or {columns: np.nan}
     for _ in range((passes - count) // 2):
         if worst := max((g for g in losses if len(g) > 1), key=losses.__getitem__, default=None):
             del losses[worst]
@@ -92,4 +93,6 @@ def plot(table: pd.DataFrame, metric: str, file: BinaryIO) -> None:
     labels = [printable(name[:40]) for name in first["column"]]
     axes.set_yticks(range(len(first)), labels, parse_math=False)
     axes.set_xlabel(f"validation {metric} lost when shuffled (grey: share of a group)")
-    figure.savefig(file, dpi=150, format="png")
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # names stay text, so the viewer's fonts count
+        figure.savefig(file, format="svg")

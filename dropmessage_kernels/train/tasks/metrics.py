@@ -11,16 +11,12 @@ def finite(outputs: Tensor) -> Tensor:
     return outputs.double()
 
 
-def binary_score(metric: str, truth: np.ndarray, probability: np.ndarray) -> float:
-    if metric in ("accuracy", "f1"):
-        return float(getattr(metrics, f"{metric}_score")(truth, probability > 0.5))
-    return float(getattr(metrics, f"{metric}_score")(truth, probability))
-
-
 def mean_over_columns(metric: str, truth: Tensor, probability: Tensor) -> float:
     """Of binary columns with NaN for no label. Columns with one class only are left out."""
+    score = getattr(metrics, f"{metric}_score")
+    probability = probability > 0.5 if metric in ("accuracy", "f1") else probability
     scores = [
-        binary_score(metric, y[known].numpy() == 1, p[known].numpy())
+        score(y[known].numpy() == 1, p[known].numpy())
         for y, p, known in zip(truth.t(), probability.t(), ~truth.t().isnan(), strict=True)
         if 0 < y[known].sum() < known.sum()
     ]
