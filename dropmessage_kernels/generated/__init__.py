@@ -25,7 +25,7 @@ from .values import Limits
 
 LEAST_EDGES = 4097
 """A smaller graph on the CPU does not wait for a compiler."""
-GPU_LIMITS = Limits(narrow=8, weight_bytes=0, columns=4096, orders_sums=False)
+GPU_LIMITS = Limits(narrow=8, weight_bytes=0, columns=4096, orders_sums=False, scatters=False)
 _SMALL = "its graph is too small to wait for a compiler"
 
 Signature = tuple[Typed | None, ...]

@@ -15,7 +15,7 @@ import torch
 
 from .job import EXTREMA
 from .moves import copies_of
-from .schedule import Kernel, Sink, companions, piece_of
+from .schedule import Kernel, Sink, companions, piece_of, staged_of
 from .toolchain import Target
 from .values import COMPARISONS, FUNCTIONS, Array, Strided, Value
 
@@ -39,6 +39,7 @@ _POINTWISE = {
     "to_bfloat16": "to_bfloat16({0})",
 }
 _INDEX = {"source": "source", "target": "target", "edge": "position"}
+_SCATTER = "const Launch& launch, const int32_t* source, const int32_t* slots, int count"
 _WIDE = 16
 """From this size on, a value's loop takes one edge at a time."""
 BLOCK_SLOTS = 48
@@ -96,6 +97,7 @@ class _Writer:
         self.places: dict[Value, str] = {}  # where the elements of edge `e` are
         self.blocks: dict[tuple[Value, int, bool], str] = {}  # see `block_of`
         self.merges: list[str] = []
+        self.scatters: list[str] = []
 
     def array(self, array: Array) -> str:
         if array.name != "position":  # which every kernel has
@@ -105,6 +107,7 @@ class _Writer:
     def row(self, array: Array, slot: str = "slot + e") -> str:
         rows = {kind: f"int64_t{{{index}[{slot}]}}" for kind, index in _INDEX.items()}
         rows |= {"shared": "0", "slot": f"({slot})", "tile": f"({slot} - tile)"}
+        rows["round"] = f"({slot} - chunk.round_first)"
         return f"{self.array(array)} + {rows.get(array.kind, 'chunk.number')} * {array.size}"
 
     def matrix(self, view: Strided, dtype: torch.dtype) -> str:
@@ -253,12 +256,17 @@ class _Writer:
                 f"add<{held}, {size}>({self.row(array)} + {offset}, total);",
             ]
             return _scope("", lines)
+        if array.kind != self.kernel.by:
+            staged = staged_of(array)
+            both = f"{self.array(array)}, {self.array(staged)}"
+            self.scatters.append(f"scatter<{held}, {size}>({both}, source, slots, count);")
+            return _each_edge([f"copy<{held}, {size}>({self.row(staged)}, {given});"])
         pairs = [(self.array(own), self.array(piece_of(own))) for own in companions(sink)]
         own = ", ".join(f"chunk.row<{size}>({a}, {b}, {array.kind}[slot + e])" for a, b in pairs)
         whole = ", ".join(f"{a} + int64_t{{chunk.resumed}} * {size}" for a, _ in pairs)
         piece = ", ".join(f"{b} + chunk.number * {size}" for _, b in pairs)
         if how not in EXTREMA:
-            self.merges.append(f"add<{held}, {size}>({whole}, {piece});")
+            self.merges.append(f"merge_sum<{held}, {size}>({whole}, {piece});")
             return _each_edge([f"add<{held}, {size}>({own}, {given});"])
         extremum = f"Extremum<{held}, {size}, {str(how in ('max', 'amax')).lower()}>"
         self.merges.append(f"{extremum}{{{whole}}}.merge({{{piece}}});")
@@ -266,7 +274,8 @@ class _Writer:
 
     def prefetches(self) -> list[str]:
         """Of the rows that the next block reads or writes out of order."""
-        arrays = [*self.kernel.loads.values(), *(sink.array for sink in self.kernel.sinks)]
+        stored = [sink.array for sink in self.kernel.sinks if sink.how == "store"]
+        arrays = [*self.kernel.loads.values(), *stored]
         far = [array for array in arrays if array.kind in _INDEX and array.kind != self.kernel.by]
         ahead = f"slot + e + {max(self.block, 32)}"
         lines = [f"prefetch<{array.size}>({self.row(array, 'ahead')});" for array in far]
@@ -350,11 +359,13 @@ def write(kernel: Kernel, target: Target) -> Source:
     ]
     members = [
         f"static constexpr int64_t kScratchBytes = {scratch_bytes};",
+        f"static constexpr bool kScatters = {int(bool(writer.scatters))};",
         f"static const int32_t* rows(const Launch& launch) {{ return launch.{kernel.by}; }}",
         *_scope("static void walk(const Launch& launch, const Chunk chunk, char* scratch)", walk),
         *_scope(
             "static void merge(const Launch& launch, const Chunk chunk)", [*arrays, *writer.merges]
         ),
+        *_scope(f"static void scatter_staged({_SCATTER})", [*arrays, *writer.scatters]),
     ]
     lines = [
         *(f'extern "C" __attribute__((const, nothrow)) {f};' for f in writer.functions.values()),

@@ -1,7 +1,7 @@
 """Runs a Schedule: allocates what it writes, and takes its passes over the edges."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from .schedule import (
     companions,
     piece_of,
     result_array,
+    scattered,
 )
 from .tracing import ID_ARRAYS
 from .values import Array, Strided
@@ -35,6 +36,7 @@ class Stretch(NamedTuple):
     first: int
     end: int
     chunk_slots: int
+    chunk_rows: int  # of the arrays by chunk. If there are more chunks, they take these in turn.
     reals: Sequence[float]
     integers: Sequence[int]
 
@@ -51,6 +53,20 @@ class Chunking(NamedTuple):
     least_slots: int
     least_chunks: int  # however much memory they take
     most_bytes: int  # of the chunks' rows
+
+    def cut(self, slots: int, row_bytes: float, staged_bytes: int, room: int) -> tuple[int, int]:
+        """A chunk's slots, and the rows of the arrays by chunk. Where each slot stages some bytes,
+        the chunks are short enough for the least number of them to fit into the room."""
+        most_chunks = max(int(self.most_bytes / max(row_bytes, 1)), self.least_chunks)
+        length = max(slots / most_chunks, self.least_slots)
+        if staged_bytes:
+            length = min(length, room / staged_bytes / self.least_chunks)
+        length = math.ceil(length / self.multiple) * self.multiple
+        return length, min(-(-slots // length), most_chunks)
+
+
+def _row_bytes(arrays: Iterable[Array]) -> int:
+    return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
 def viewed(tensor: Tensor, view: Strided) -> Tensor:
@@ -108,8 +124,8 @@ class Runner:
         lives, held, most = [], 0, 0
         for number, (_, written) in enumerate(used):
             ended = [array for array in last if last[array] == number]
-            held += sum(array.size * array.dtype.itemsize for array in written)
-            most, held = max(most, held), held - sum(a.size * a.dtype.itemsize for a in ended)
+            held += _row_bytes(written)
+            most, held = max(most, held), held - _row_bytes(ended)
             lives.append((written, ended))
         return lives, most
 
@@ -132,16 +148,15 @@ class Runner:
         chunk_bytes = sum(
             array.size * array.dtype.itemsize / share for array, share in shares.items()
         )
-        multiple, least_slots, least_chunks, most_bytes = self.chunking
-        most_chunks = max(most_bytes // max(chunk_bytes, 1), least_chunks)
-        chunk_slots = math.ceil(max(tile / most_chunks, least_slots) / multiple) * multiple
-        chunks = -(-tile // chunk_slots)
+        staged = [sink.array for kernel in kernels for sink in scattered(kernel)]
+        chunk_slots, chunks = self.chunking.cut(tile, chunk_bytes, _row_bytes(staged), tile_bytes)
+        own |= {array.name: _blank(like, array, chunks) for array in pieces}
         own |= {a.name: _blank(like, a, -(-chunks // share)) for a, share in totals.items()}
         own |= {s.out.name: _blank(like, s.out, 1) for s in stages if isinstance(s, Outer)}
+        integers = (*flags, *run.numbers)
         for first in range(0, count, tile):
             end = min(first + tile, count)
-            stretch = Stretch(first, end, chunk_slots, self.schedule.reals, (*flags, *run.numbers))
-            own |= {array.name: _blank(like, array, chunks) for array in pieces}
+            stretch = Stretch(first, end, chunk_slots, chunks, self.schedule.reals, integers)
             for stage, (started, ended) in zip(stages, lives, strict=True):
                 own |= {array.name: _blank(like, array, end - first) for array in started}
                 if isinstance(stage, Kernel):

@@ -1,7 +1,8 @@
 """Turns a trace into passes over the edges, and cuts those at the products that stay torch's.
 
-A pass walks the edges in the order of their targets or of their sources, and reduces only by that
-end, so it needs no atomics. Each pass computes what it needs again.
+A pass walks the edges in the order of their targets or of their sources. It reduces only by that end,
+so it needs no atomics, and each pass computes what it needs again. Where that would be dear, the
+CPU's pass by target also stages rows for the sources: see template.h.
 """
 
 import math
@@ -73,6 +74,7 @@ class Schedule(NamedTuple):
     present: list[bool]  # for each result
 
 
+_SCATTER_COST = 32  # of one element, in the multiplications of a matrix product
 FAULTS = Array("faults", "chunk", 1, torch.float32)
 
 
@@ -92,6 +94,16 @@ def companions(sink: Sink) -> list[Array]:
 def piece_of(array: Array) -> Array:
     """Takes the first edges of each chunk, if their row began in an earlier one."""
     return array._replace(name=f"{array.name}_piece", kind="chunk")
+
+
+def scattered(kernel: Kernel) -> list[Sink]:
+    """Its sums by the other end."""
+    return [sink for sink in kernel.sinks if (kernel.by, sink.array.kind) == ("target", "source")]
+
+
+def staged_of(array: Array) -> Array:
+    """Holds each edge's part of such a sum until the end of a round."""
+    return array._replace(name=f"{array.name}_staged", kind="round")
 
 
 def _terms(view: View, tracer: Tracer) -> Iterator[View]:
@@ -197,6 +209,16 @@ def _tile_array(value: Value, dtype: torch.dtype) -> Array:
     )
 
 
+def _pays_to_scatter(sinks: list[Sink]) -> bool:
+    """Whether the products that a pass by source would compute again cost more."""
+    by_source = [sink for sink in sinks if sink.array.kind == "source"]
+    own = ancestry(value for sink in by_source for value in sink.values)
+    others = set(ancestry(v for sink in sinks if sink not in by_source for v in sink.values))
+    again = [value for value in own if value.op == "linear" and value in others]
+    work = sum(value.size * value.detail.weight.shape[0] for value in again)
+    return work >= _SCATTER_COST * sum(sink.array.size for sink in by_source)
+
+
 def schedule(trace: Trace, results: Sequence[Typed], limits: Limits) -> Schedule:
     tracer, sinks, totals = trace.tracer, [], {}
     for place, (result, value) in enumerate(zip(results, trace.results, strict=True)):
@@ -212,6 +234,7 @@ def schedule(trace: Trace, results: Sequence[Typed], limits: Limits) -> Schedule
         sinks.append(Sink("sum", FAULTS, (tracer.reduce("sum", View.of(faults, [-1]), [0]),)))
     ends = [end for end in ("target", "source") if any(s.array.kind == end for s in sinks)]
     first = ends[0] if ends else "target"
+    ends = [first] if limits.scatters and _pays_to_scatter(sinks) else ends
     by_end: dict[str, list[Sink]] = {}
     for sink in sinks:
         by_end.setdefault(sink.array.kind if sink.array.kind in ends else first, []).append(sink)

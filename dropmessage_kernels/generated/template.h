@@ -3,6 +3,9 @@
 // The slots of a launch are cut into chunks of one length, whatever the rows and the thread count.
 // A chunk runs in blocks of a few edges, whose values stay in the cache. If its first row began in
 // an earlier chunk, those edges go to the chunk's piece, and the pieces are merged in order.
+//
+// Chunks run in rounds. What a round has for the sources is staged, and then each thread adds it to
+// its own share of them, in the order of the slots. So no thread count changes a bit.
 
 #define LAMBDA __attribute__((always_inline))
 
@@ -14,13 +17,17 @@ struct Launch {
   const int64_t* integers;
   const int32_t *source, *target, *position;  // of each slot
   int64_t first, end, chunk_slots;
+  int64_t chunk_rows;    // of the arrays by chunk, which the chunks take in turn
+  int64_t round_chunks;  // no more than that
   void (*parallel)(void (*)(void*), void*, unsigned, unsigned);  // GOMP_parallel
   int64_t threads;
 };
 
 struct Chunk {
   Chunk(const Launch& launch, const int32_t* rows, int64_t chunk)
-      : number(chunk), first(launch.first + chunk * launch.chunk_slots) {
+      : number(chunk % launch.chunk_rows),
+        first(launch.first + chunk * launch.chunk_slots),
+        round_first(first - chunk % launch.round_chunks * launch.chunk_slots) {
     end = first + launch.chunk_slots < launch.end ? first + launch.chunk_slots : launch.end;
     resumed = first > 0 && rows[first - 1] == rows[first] ? rows[first] : -1;
   }
@@ -30,7 +37,7 @@ struct Chunk {
     return row == resumed ? pieces + number * N : whole + int64_t{row} * N;
   }
 
-  int64_t number, first, end;
+  int64_t number, first, round_first, end;
   int32_t resumed;  // the row that goes to the piece, or -1
 };
 
@@ -59,6 +66,26 @@ INLINE void add(T* to, const From* from) {
   for_vectors<N, kWidest<T>>([&](int c, auto lanes) LAMBDA {
     store(to + c, load<T, lanes>(to + c) + load<T, lanes>(from + c));
   });
+}
+
+// Leaves the piece blank for the next chunk.
+template <class T, int N>
+INLINE void merge_sum(T* whole, T* piece) {
+  add<T, N>(whole, piece);
+  __builtin_memset(piece, 0, N * sizeof(T));
+}
+
+// Adds staged rows to those of their sources.
+template <class T, int N>
+INLINE void scatter(T* to, const T* staged, const int32_t* source, const int32_t* slots, int count) {
+  constexpr int kAhead = N * sizeof(T) > 512 ? 4 : 16;
+  for (int i = -kAhead; i < count; ++i) {
+    if (i + kAhead < count) {
+      prefetch<N>(to + int64_t{source[slots[i + kAhead]]} * N);
+      prefetch<N>(staged + int64_t{slots[i + kAhead]} * N);
+    }
+    if (i >= 0) add<T, N>(to + int64_t{source[slots[i]]} * N, staged + int64_t{slots[i]} * N);
+  }
 }
 
 // A row's largest or smallest values so far. A winner of -1 stands for none.
@@ -93,6 +120,7 @@ struct Extremum {
         piece.best,
         [&](int c, auto lanes) LAMBDA { return load<int32_t, lanes>(piece.winner + c); },
         [&](int c, auto lanes) LAMBDA { return load<int32_t, lanes>(piece.ties + c); });
+    __builtin_memset(piece.winner, -1, N * sizeof(int32_t));
   }
 
   T* best;
@@ -208,39 +236,69 @@ struct Product {
   }
 };
 
+// Hands out the numbers from `next` to `end` to all threads. Each calls body(take) once.
+template <class Body>
+void share_out(const Launch& launch, int64_t next, int64_t end, Body body) {
+  constexpr int64_t kMostTogether = 8;  // threads on neighbouring chunks would share fresh pages
+  const auto take = [&](auto use) {
+    for (;;) {
+      const int64_t share = (end - __atomic_load_n(&next, __ATOMIC_RELAXED)) / (2 * launch.threads);
+      const int64_t together = share < 1 ? 1 : share < kMostTogether ? share : kMostTogether;
+      const int64_t first = __atomic_fetch_add(&next, together, __ATOMIC_RELAXED);
+      if (first >= end) return;
+      for (int64_t i = first; i < first + together && i < end; ++i) use(i);
+    }
+  };
+  auto drain = [&] { body(take); };
+  // One thread must enter no parallel region: OpenMP hangs in a forked child.
+  if (launch.threads == 1 || end - next == 1) return drain();
+  const auto call = [](void* data) { (*static_cast<decltype(drain)*>(data))(); };
+  launch.parallel(call, &drain, unsigned(launch.threads), 0);
+}
+
+// One thread's share of a round. Neighbouring sources go together, since they may share a line.
+template <class Kernel>
+void scatter_share(const Launch& launch, int64_t first, int64_t end, uint64_t share) {
+  constexpr int kBatch = 2048;
+  const int32_t* source = launch.source + first;
+  for (int64_t slot = 0; slot < end - first;) {
+    int32_t own[kBatch], count = 0;
+    for (; slot < end - first && count < kBatch; ++slot) {
+      own[count] = slot;
+      count += uint32_t(source[slot] >> 4) * 2654435761u * uint64_t(launch.threads) >> 32 == share;
+    }
+    Kernel::scatter_staged(launch, source, own, count);
+  }
+}
+
 // Returns false if there was no memory for a thread's scratch.
 template <class Kernel>
 bool run(const Launch& launch) {
-  struct Queue {
-    const Launch& launch;
-    int64_t count, next;
-  } queue{launch, (launch.end - launch.first + launch.chunk_slots - 1) / launch.chunk_slots, 0};
-  const auto drain = [](void* data) {
-    constexpr int64_t kMostTogether = 8;  // threads on neighbouring chunks would share fresh pages
-    Queue& q = *static_cast<Queue*>(data);
-    const int64_t share = q.count / (8 * q.launch.threads) + 1;
-    const int64_t together = share < kMostTogether ? share : kMostTogether;
-    char* memory = static_cast<char*>(__builtin_calloc(Kernel::kScratchBytes + 64, 1));
-    if (!memory) return;
-    char* scratch = memory + -reinterpret_cast<uintptr_t>(memory) % 64;
-    for (int64_t i; (i = __atomic_fetch_add(&q.next, together, __ATOMIC_RELAXED)) < q.count;) {
-      for (const int64_t end = i + together; i < end && i < q.count; ++i) {
-        Kernel::walk(q.launch, Chunk(q.launch, Kernel::rows(q.launch), i), scratch);
-      }
+  const int32_t* rows = Kernel::rows(launch);
+  const int64_t chunks = (launch.end - launch.first + launch.chunk_slots - 1) / launch.chunk_slots;
+  for (int64_t first = 0; first < chunks; first += launch.round_chunks) {
+    const int64_t end = first + launch.round_chunks < chunks ? first + launch.round_chunks : chunks;
+    bool is_done = false;
+    share_out(launch, first, end, [&](auto take) {
+      char* memory = static_cast<char*>(__builtin_calloc(Kernel::kScratchBytes + 64, 1));
+      if (!memory) return;
+      char* scratch = memory + -reinterpret_cast<uintptr_t>(memory) % 64;
+      take([&](int64_t i) { Kernel::walk(launch, Chunk(launch, rows, i), scratch); });
+      __builtin_free(memory);
+      __atomic_store_n(&is_done, true, __ATOMIC_RELAXED);
+    });
+    if (!is_done) return false;
+    for (int64_t i = first; i < end; ++i) {
+      if (const Chunk chunk(launch, rows, i); chunk.resumed >= 0) Kernel::merge(launch, chunk);
     }
-    __builtin_free(memory);
-  };
-  // One thread must enter no parallel region: OpenMP hangs in a forked child.
-  if (launch.threads > 1 && queue.count > 1) {
-    launch.parallel(drain, &queue, unsigned(launch.threads), 0);
-  } else {
-    drain(&queue);
+    if constexpr (Kernel::kScatters) {
+      const int64_t begin = Chunk(launch, rows, first).first, stop = Chunk(launch, rows, end - 1).end;
+      share_out(launch, 0, launch.threads, [&](auto take) {
+        take([&](int64_t share) { scatter_share<Kernel>(launch, begin, stop, share); });
+      });
+    }
   }
-  for (int64_t i = 0; i < queue.count; ++i) {
-    const Chunk chunk(launch, Kernel::rows(launch), i);
-    if (chunk.resumed >= 0) Kernel::merge(launch, chunk);
-  }
-  return queue.next >= queue.count;
+  return true;
 }
 
 }  // namespace

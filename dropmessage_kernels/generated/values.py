@@ -57,6 +57,7 @@ class Limits(NamedTuple):
     weight_bytes: int  # a product with a matrix up to this size stays inside a kernel
     columns: int  # of one value
     orders_sums: bool  # every kernel adds up a row's columns in the same order
+    scatters: bool  # a pass by target can also sum by source
 
     def is_cut(self, value: "Value") -> bool:
         """Whether it is a product that stays torch's."""
@@ -67,8 +68,8 @@ class Limits(NamedTuple):
 class Array(NamedTuple):
     """A contiguous tensor that a kernel is given.
 
-    Beside a Job's kinds, it may have a row for each "slot", for each slot of a "tile", or for each
-    "chunk" of slots.
+    Beside a Job's kinds, it may have a row for each "slot", for each slot of a "tile" or of a
+    "round", or for each "chunk" of slots.
     """
 
     name: str

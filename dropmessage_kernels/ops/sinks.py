@@ -86,6 +86,7 @@ def _summed(term: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 _TOTAL, _DEVIATIONS = _summed(_real), _summed(_deviation)
 _SQUARED_DEVIATIONS = _summed(_squared_deviation)
+_DOUBLE_TOTAL, _DOUBLE_SQUARES = _summed(Tensor.double), _summed(lambda x: _square(x.double()))
 
 
 def parts_of(sink: Sink) -> list[Part]:
@@ -98,6 +99,9 @@ def parts_of(sink: Sink) -> list[Part]:
     if how == "softmax":
         peak = Part(_score, values, by_target._replace(how="max"))
         return [Part(term, values, by_target, peak) for term in (_weighted, _share)]
+    if how == "moments" and dtype != torch.float64:  # twice the digits, so an offset costs none
+        in_double = Typed("shared", columns, torch.float64)
+        return [Part(term, first, in_double) for term in (_DOUBLE_TOTAL, _DOUBLE_SQUARES)]
     if how == "moments":  # no square of a raw value is taken, so an offset costs no digits
         total = Part(_TOTAL, first, by_target._replace(kind="shared"))
         return [
@@ -119,9 +123,9 @@ def finish(sink: Sink, parts: Sequence[Tensor], guide: Tensor | None, edges: int
     if sink.how == "softmax":
         return (parts[0] / (parts[1] + (parts[1] == 0))).to(sink.dtype)
     if sink.how == "moments":
-        assert guide is not None
         error, squares = parts[0] / edges, parts[1] / edges
-        return torch.stack([guide + error, (squares - error * error).clamp(min=0)])
+        moments = [error if guide is None else guide + error, (squares - error * error).clamp(min=0)]
+        return torch.stack(moments).to(real_dtype(sink.dtype))
     degree = parts[0].detach().clamp(min=1).view(-1, *[1] * len(sink.columns))
     mean = parts[1] / degree
     if sink.how == "mean":
