@@ -108,3 +108,35 @@ def test_a_target_out_of_range_is_named():
     edge_index[1, 0] = NODES + 4
     with pytest.raises(IndexError, match=rf"\b{NODES + 4}\b"):
         layers(0.3)[0](leaf(NODES, WIDTH), edge_index, kinds())
+
+
+def test_a_graph_keeps_the_groups_of_its_last_types(monkeypatch):
+    plans, plan_for = [], relations.plan_for
+    monkeypatch.setattr(relations, "plan_for", lambda *a: plans.append(a) or plan_for(*a))
+    (ours, stock), x, edge_index, kind = layers(), leaf(NODES, WIDTH), edges(), kinds()
+    graph = dm.Graph(edge_index, NODES)
+    for given in (kind, kind, kind.clone()):
+        ours(x, graph, given)
+    assert len(plans) == 1
+    kind.numpy()[:20] = 2
+    torch.testing.assert_close(ours(x, graph, kind), stock(x, edge_index, kind))
+
+
+@pytest.mark.parametrize("options", [{"num_blocks": 2}, {"num_bases": 2}], ids=str)
+def test_it_compiles_as_one_graph_for_all_sizes(options):
+    (ours, _), graphs = layers(0.3, **options), []
+    torch.compiler.reset()
+    compiled = torch.compile(
+        ours, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True, fullgraph=True
+    )
+    for nodes in (31, 32, 45):
+        edge_index, seed = torch.randint(nodes, (2, 5 * nodes)), torch.tensor([nodes])
+        arguments = (leaf(nodes, WIDTH), edge_index, edge_index[0] % RELATIONS)
+        torch.testing.assert_close(compiled(*arguments, seed=seed), ours(*arguments, seed=seed))
+    assert len(graphs) == 1
+
+
+def test_it_exports():
+    (ours, stock), arguments = layers(num_blocks=2), (leaf(NODES, WIDTH), edges(), kinds())
+    exported = torch.export.export(ours.eval(), arguments).module()
+    torch.testing.assert_close(exported(*arguments), stock(*arguments))
