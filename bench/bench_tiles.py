@@ -1,14 +1,17 @@
-"""Layers whose message no kernel computes, dropping in tiles, against stock PyG without dropout."""
+"""Messages in generated kernels, with dropout, against stock code without it."""
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch.nn import Linear, ReLU, Sequential, SiLU
+from torch_geometric.utils import scatter
 
 import dropmessage_kernels as dm
 
@@ -53,6 +56,7 @@ LAYERS: dict[str, Callable[[], Any]] = {
     "EdgeConv": lambda: pyg.EdgeConv(
         Sequential(Linear(2 * WIDTH, WIDTH), ReLU(), Linear(WIDTH, WIDTH))
     ),
+    "EdgeConv with BatchNorm": lambda: pyg.EdgeConv(pyg.MLP([2 * WIDTH, WIDTH, WIDTH])),
     "CGConv": lambda: pyg.CGConv(WIDTH),
     "ResGatedGraphConv": lambda: pyg.ResGatedGraphConv(WIDTH, WIDTH),
     "PNAConv": _pna,
@@ -62,6 +66,14 @@ LAYERS: dict[str, Callable[[], Any]] = {
     "GATv2Conv": lambda: pyg.GATv2Conv(WIDTH, WIDTH // 4, heads=4, edge_dim=EDGE_WIDTH),
     "TransformerConv": lambda: pyg.TransformerConv(WIDTH, WIDTH // 4, heads=4, edge_dim=EDGE_WIDTH),
 }
+
+
+POINTWISE: dict[str, tuple[Callable[..., Tensor], int, int]] = {
+    "sigmoid(k_i + q_j) * v_j": (lambda q, v, k: (k + q).sigmoid() * v, 2, 1),
+    "CGConv's": (lambda a, b, c, d: (a + c).sigmoid() * F.softplus(b + d), 2, 2),
+    "silu(a_j + b_i)": (lambda a, b: F.silu(a + b), 1, 1),
+}
+"""Each with the number of its tensors of the sources, and of the targets."""
 
 
 def inputs_of(name: str, nodes: int, edge_index: Tensor) -> list[Tensor]:
@@ -93,6 +105,41 @@ def _flickr(load: Load) -> tuple[Any, Tensor]:
     return work, work.edge_index[:, work.edge_index[0] != work.edge_index[1]]
 
 
+def _compiled(function: Callable[..., Tensor], config: pytest.Config) -> Callable[..., Tensor]:
+    torch.compiler.reset()
+    backend = "inductor" if config.getoption("shrink") == 1 else "eager"
+    return torch.compile(function, backend=backend)
+
+
+@pytest.mark.parametrize("name", POINTWISE)
+def bench_pointwise(
+    race: Race, load: Load, device: torch.device, pytestconfig: pytest.Config, name: str
+) -> None:
+    (work, edge_index), (message, sources, targets) = _flickr(load), POINTWISE[name]
+    grad, *leaves = torch.randn(1 + sources + targets, work.nodes, WIDTH, device=device).unbind()
+    leaves = [leaf.clone().requires_grad_() for leaf in leaves]
+
+    def ours(*nodes: Tensor, p: float = P) -> Tensor:
+        source, target = nodes[:sources], nodes[sources:]
+        return dm.map_messages(message, edge_index, source=source, target=target, p=p)
+
+    def stock(*nodes: Tensor) -> Tensor:
+        rows = [x.index_select(0, edge_index[int(n >= sources)]) for n, x in enumerate(nodes)]
+        return scatter(message(*rows), edge_index[1], 0, work.nodes)
+
+    def step_for(function: Callable[..., Tensor]) -> Step:
+        return lambda: torch.autograd.grad(function(*leaves), leaves, grad)
+
+    expected = step_for(stock)()
+    torch.testing.assert_close(step_for(partial(ours, p=0.0))(), expected, rtol=1e-3, atol=1e-3)
+    functions = {"fused": ours, "no dropout": stock}
+    functions["no dropout, compiled"] = _compiled(stock, pytestconfig)
+    steps = {label: step_for(function) for label, function in functions.items()}
+    for step in steps.values():
+        step()
+    race(steps, rounds=5, memory=True, model=name, **work.facts | {"edges": edge_index.shape[1]})
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def bench_tiles(race: Race, load: Load, device: torch.device, pytestconfig: Any, name: str) -> None:
     work, edge_index = _flickr(load)
@@ -101,10 +148,8 @@ def bench_tiles(race: Race, load: Load, device: torch.device, pytestconfig: Any,
     with torch.no_grad():
         actual, expected = ours.eval()(*inputs), stock.eval()(*inputs)
     torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-2)
-    torch.compiler.reset()
-    backend = "inductor" if pytestconfig.getoption("shrink") == 1 else "eager"
     layers = {"fused": ours.train(), "no dropout": stock.train()}
-    layers["no dropout, compiled"] = torch.compile(stock, backend=backend)
+    layers["no dropout, compiled"] = _compiled(stock, pytestconfig)
     steps = {label: step_of(layer, inputs) for label, layer in layers.items()}
     race(steps, rounds=3, memory=True, model=name, **work.facts | {"edges": edge_index.shape[1]})
 

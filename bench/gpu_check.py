@@ -25,9 +25,19 @@ from .tables import from_dicts
 ROOT = Path(__file__).parents[1]
 TOTAL_SECONDS = 570
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-GPU_TESTS = ("backends", "graph", "ops", "lazy/test_map_messages.py", "nn/test_layers.py")
+GPU_TESTS = (
+    "backends",
+    "generated",
+    "graph",
+    "ops",
+    "lazy/test_map_messages.py",
+    "nn/test_layers.py",
+)
 """The files with tests that are marked gpu. They need no package beyond those in docs/gpu.md."""
-_SMALL_CASE = ["python_tests/backends/test_gpu.py", "-k", "other_launch_parameters"]
+_SMALL_CASE = [
+    *("python_tests/backends/test_gpu.py", "python_tests/generated/test_kernels.py"),
+    *("-k", "other_launch_parameters or forces"),
+]
 
 
 @dataclass
@@ -103,9 +113,9 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     on_device = ["--clock=device", "--rounds=1" if rehearse else "--rounds=3"]
     timed = {
         "the op, wall time": (150, op),
-        "tiles, wall time": (
-            60,
-            ["bench/bench_tiles.py", "-k", "not growth and (EdgeConv or GATv2)"],
+        "generated kernels, wall time": (
+            90,
+            ["bench/bench_tiles.py", "-k", "not growth and (silu or EdgeConv or GATv2)"],
         ),
         "the op, device time": (150, op + on_device),
         "other kernels and models, wall time": (90, others),

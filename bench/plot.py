@@ -13,7 +13,7 @@ _CONTENDERS = {
     "no dropout, compiled": ("stock PyG compiled, no dropout", "0.5"),
     "no dropout": ("stock PyG, no dropout", "0.78"),
 }
-_KINDS = {"steps": "{model} step on CSR\n{graph}", "tiles": "{model} in tiles\n{graph}"}
+_KINDS = {"steps": "{model} step on CSR\n{graph}", "tiles": "{model}\n{graph}"}
 
 
 def draw(records: list[Record], path: Path) -> None:

@@ -145,6 +145,7 @@ _ROWS: dict[str, Callable[[Record], list[Row]]] = {
     "models": _models,
     "steps": _models,
     "layers": _models,
+    "pointwise": _models,
     "tiles": _models,
     "growth": _models,
     "fresh": _batches,
@@ -180,6 +181,17 @@ def _headline(records: list[Record]) -> str:
     return f"\n\nGeometric mean of {len(large)} ratios on ogbn-arxiv and Flickr: {mean:.2f}."
 
 
+def _speed_ups(records: list[Record]) -> str:
+    eager, compiled = (
+        statistics.geometric_mean(r["seconds"][peer] / r["seconds"]["fused"] for r in records)
+        for peer in ("no dropout", "no dropout, compiled")
+    )
+    return (
+        f"\n\nIn the geometric mean, {eager:.2f} times as fast as eager stock, "
+        f"and {compiled:.2f} times as fast as compiled stock."
+    )
+
+
 def tables(records: list[Record]) -> dict[str, str]:
     """A table for each benchmark, clock and instruction set."""
     result = {}
@@ -189,6 +201,8 @@ def tables(records: list[Record]) -> dict[str, str]:
             result[title] = from_dicts([row for record in own for row in rows_of(record)])
             if name == "spmm" and "clock" not in own[0]:
                 result[title] += _headline(own)
+            if name in ("pointwise", "tiles") and "clock" not in own[0]:
+                result[title] += _speed_ups(own)
     if records:
         result["machine"] = "; ".join(dict.fromkeys(record["machine"] for record in records))
     return result

@@ -32,6 +32,7 @@ from triton.runtime.jit import create_function_from_signature
 import dropmessage_kernels as dm
 from dropmessage_kernels import backends
 from dropmessage_kernels.backends.triton import INTERPRETED, Triton
+from dropmessage_kernels.generated.triton import COLUMNS
 
 from . import amdgcn
 from .sass import Kernel, read_kernels, stack_frames
@@ -109,8 +110,10 @@ def describe(backend: str, arch: Arch, name: str, dtype: str, kernel: Kernel, ta
         per_element,
         *kernel.set_up(),
     )
-    if loads.get(128, 0) * 16 < taken * getattr(torch, dtype).itemsize:
-        row.problems.append("the gather is not all 128-bit loads")
+    gathered_bits = 8 * taken * getattr(torch, dtype).itemsize
+    bits = min(gathered_bits, 128)
+    if loads.get(bits, 0) * bits < gathered_bits:
+        row.problems.append(f"the gather is not all {bits}-bit loads")
     most = MOST_INSTRUCTIONS[backend.split()[0]]
     if (name, dtype) == ("sum", "float32") and isinstance(arch, int) and per_element > most:
         row.problems.append(f"more than {most} instructions for each element")
@@ -216,8 +219,7 @@ def report_triton(arch: Arch, folder: Path) -> tuple[list[Row], list[str]]:
     for name in (*KERNELS, *MESSAGES):
         for dtype in DTYPES:
             kernels = list(triton_kernels(arch, name, dtype, folder))
-            by_hand, in_one_load = STRIP * Triton().in_flight, 16 // getattr(torch, dtype).itemsize
-            taken = by_hand if name in KERNELS else in_one_load
+            taken = STRIP * Triton().in_flight if name in KERNELS else COLUMNS
             rows.append(describe(backend, arch, name, dtype, kernels[0], taken))
             problems += spilling(kernels, f"{backend} {arch_name(arch)} {name} {dtype}")
     return rows, problems

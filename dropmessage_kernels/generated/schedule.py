@@ -1,8 +1,8 @@
 """Turns a trace into passes over the edges, and cuts those at the products that stay torch's.
 
-A pass walks the edges in the order of their targets or of their sources. It reduces only by that end,
-so it needs no atomics, and each pass computes what it needs again. Where that would be dear, the
-CPU's pass by target also stages rows for the sources: see template.h.
+A pass walks the edges in the order of their targets or of their sources. It reduces only by that
+end, so it needs no atomics, and each pass computes what it needs again. Where that would be dear,
+the CPU's pass by target also stages rows for the sources: see template.h.
 """
 
 import math

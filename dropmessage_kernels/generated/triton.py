@@ -45,7 +45,10 @@ _POINTWISE = {
 }
 _INDEX = {"source": "source", "target": "target", "edge": "position"}
 _WARP, _WARPS, _MOST_WARPS = 32, 4, 16
+COLUMNS = 4
+"""Of the widest value, for each thread. With more, half precision would get a layout of its own."""
 _MERGED_COLUMNS = 128
+_MOST_REGISTERS, _BLOCK_REGISTERS = 255, 65536
 _padded = triton.next_power_of_2
 
 
@@ -79,12 +82,9 @@ class _Writer:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         widest = _padded(max(v.size for v in kernel.values if v.varies or v not in kernel.loads))
-        halves = any(a.dtype.itemsize == 2 and a.kind != "shared" for a in kernel.loads.values())
-        self.warps = min(max(widest // (8 * _WARP), _WARPS), _MOST_WARPS)
-        threads = self.warps * _WARP  # each loads 16 bytes of the widest value at once
-        self.chunks = (
-            16 if INTERPRETED else min(max(threads * (8 if halves else 4) // widest, 1), threads)
-        )
+        self.warps = min(max(widest // (COLUMNS * _WARP), _WARPS), _MOST_WARPS)
+        threads = self.warps * _WARP
+        self.chunks = 16 if INTERPRETED else min(max(threads * COLUMNS // widest, 1), threads)
         self.arrays: dict[str, None] = dict.fromkeys(_INDEX.values())
         self.numbers: list[Value] = []
         self.lines: dict[bool, list[str]] = {False: [], True: []}  # by whether they are in the loop
@@ -297,6 +297,11 @@ def compile_kernel(kernel: Kernel, backend: Triton) -> Compiled:
     merged = [(s, [a.name for own in companions(s) for a in (own, piece_of(own))]) for s in by_row]
     warps = max(source.warps * _WARP // backend.target.warp_size, 1)
 
+    # A value must be the same in every kernel that computes it, so nothing is contracted.
+    options = {"num_warps": warps, "enable_fp_fusion": False}
+    if backend.target.backend == "cuda":  # left to itself, ptxas spills to gain occupancy
+        options["maxnreg"] = min(_BLOCK_REGISTERS // (warps * _WARP), _MOST_REGISTERS)
+
     def run(arrays: Arrays, stretch: Stretch) -> None:
         rows, slots = arrays[kernel.by], stretch[:3]
         chunks = triton.cdiv(stretch.end - stretch.first, stretch.chunk_slots)
@@ -305,8 +310,6 @@ def compile_kernel(kernel: Kernel, backend: Triton) -> Compiled:
             for value in source.numbers
         ]
         arguments = (*(arrays[name] for name in source.arrays), *slots, *numbers)
-        # A value must be the same in every kernel that computes it, so nothing is contracted.
-        options = {"num_warps": warps, "enable_fp_fusion": False}
         backend.start(
             function, rows.device, (triton.cdiv(chunks, source.chunks),), arguments, options
         )

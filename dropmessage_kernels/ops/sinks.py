@@ -124,7 +124,10 @@ def finish(sink: Sink, parts: Sequence[Tensor], guide: Tensor | None, edges: int
         return (parts[0] / (parts[1] + (parts[1] == 0))).to(sink.dtype)
     if sink.how == "moments":
         error, squares = parts[0] / edges, parts[1] / edges
-        moments = [error if guide is None else guide + error, (squares - error * error).clamp(min=0)]
+        moments = [
+            error if guide is None else guide + error,
+            (squares - error * error).clamp(min=0),
+        ]
         return torch.stack(moments).to(real_dtype(sink.dtype))
     degree = parts[0].detach().clamp(min=1).view(-1, *[1] * len(sink.columns))
     mean = parts[1] / degree
@@ -133,5 +136,5 @@ def finish(sink: Sink, parts: Sequence[Tensor], guide: Tensor | None, edges: int
     variance = parts[2] / degree - mean * mean
     if sink.how == "var":
         return variance.to(sink.dtype)
-    deviation = variance.clamp(min=_LEAST_VARIANCE).sqrt()
-    return deviation.masked_fill(deviation <= math.sqrt(_LEAST_VARIANCE), 0).to(sink.dtype)
+    is_small = variance.detach().clamp(min=_LEAST_VARIANCE).sqrt() <= math.sqrt(_LEAST_VARIANCE)
+    return variance.masked_fill(is_small, 1).sqrt().masked_fill(is_small, 0).to(sink.dtype)
