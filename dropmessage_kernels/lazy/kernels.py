@@ -15,7 +15,7 @@ from ..backends.interface import REAL, Call, real_dtype
 from ..mask import Mask
 from ..ops.linear import dot_messages
 from ..ops.message import reduce_messages
-from .record import Step
+from .record import Step, ancestry
 
 Compute = Callable[[Step], Tensor]
 """Gives a step's value: for each node if it depends on one end alone, and else for each edge."""
@@ -74,6 +74,13 @@ def _weighed(step: Step) -> tuple[Step, Factor, int] | None:
     return None
 
 
+def _learns_from_nodes(factors: list[tuple[Factor, bool]]) -> bool:
+    """Then building the weights would take a gather, whose gradient a GPU adds up with atomics."""
+    steps = ancestry([factor for factor, _ in factors if isinstance(factor, Step)])
+    gathers = [step for step in steps if step.op == "gather" and step.rows is None]
+    return any([gather.sample.requires_grad for gather in gathers])  # noqa: C419
+
+
 def match(last: Step) -> Product | None:
     step, heads = _same_elements(last), 1
     factors: list[tuple[Factor, bool]] = []
@@ -85,7 +92,7 @@ def match(last: Step) -> Product | None:
             return None
         factors.append((factor, step.op == "truediv"))
         step, heads = _same_elements(wide), max(heads, own)
-    fits = step.end == "source" and step.dtype in REAL
+    fits = step.end == "source" and step.dtype in REAL and not _learns_from_nodes(factors)
     return Product(step, tuple(factors[::-1])) if fits else None
 
 

@@ -1,4 +1,4 @@
-"""Computes what is asked of a record's steps: in a kernel if there is one, and else in tiles."""
+"""Computes what is asked of a record's steps: in a kernel written by hand, or as a program."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..backends.interface import REAL, Call
 from ..mask import KEEP_ALL, Mask
-from ..ops.program import run_program
+from ..ops.program import run_program, why_in_tiles
 from ..ops.rowwise import VIEWS
 from ..ops.sinks import MASKING
 from ..ops.tiles import tile_bytes
@@ -76,7 +76,7 @@ def _without_mask(step: Step) -> tuple[Step, Mask]:
     return (step.args[0], step.args[1]) if fuses else (step, KEEP_ALL)
 
 
-def _in_tiles(record: Record, ends: Ends, wanted: list[Wanted]) -> list[Tensor]:
+def _as_a_program(record: Record, ends: Ends, wanted: list[Wanted]) -> list[Tensor]:
     plan, writer, sinks = ends.plan(), Writer(record, ends), []
     for how, steps in wanted:
         first, mask = steps[0], KEEP_ALL
@@ -86,9 +86,14 @@ def _in_tiles(record: Record, ends: Ends, wanted: list[Wanted]) -> list[Tensor]:
         sinks.append(
             [how, values, writer.mask(mask), *writer.literal([first.columns, first.dtype])]
         )
-    record.has_tiled, autocast = True, writer.literal(wanted[0].steps[0].modes.autocast)
+    autocast = writer.literal(wanted[0].steps[0].modes.autocast)
     program = [writer.kinds, writer.steps, sinks, writer.row_bytes, autocast]
-    return run_program(as_text(program), plan, ends.backend, writer.tensors)
+    arguments = as_text(program), plan, ends.backend, writer.tensors
+    if record.is_explained():
+        reason = why_in_tiles(*arguments)
+        record.why_tiled = record.why_tiled or reason
+    record.has_run_a_program = True
+    return run_program(*arguments)
 
 
 def _bypass(steps: list[Step]) -> None:
@@ -129,7 +134,7 @@ def _in_one_pass(record: Record, step: Step) -> Tensor:
         rows = kernels.dot(call, found, lambda term: _on_nodes(record, ends, term))
         rows = rows.to(step.dtype).view(step.count, *step.columns)
     else:
-        (rows,) = _in_tiles(record, ends, [Wanted("edges", [step])])
+        (rows,) = _as_a_program(record, ends, [Wanted("edges", [step])])
     if step.is_narrow:
         record.avoided += step.count * step.parents[0].width * step.dtype.itemsize
     return rows
@@ -175,7 +180,7 @@ def reduce(record: Record, ends: Ends, wanted: list[Wanted]) -> list[Tensor]:
     _bypass(every)
     if len(calls) == len(wanted) and (len(calls) == 1 or not any(c[1].factors for c in calls)):
         return [_in_a_kernel(record, ends, *call) for call in calls]
-    found = _in_tiles(record, ends, wanted)
+    found = _as_a_program(record, ends, wanted)
     for place, (how, (step, *_)) in enumerate(wanted):
         if how == "edges" and step.rows is None:
             found[place] = record.settle(step, found[place])

@@ -143,8 +143,9 @@ class Record:
 
     def __init__(self) -> None:
         self.edges, self.device = 0, torch.device("cpu")  # of the values that a rule is given
-        self.built: list[Built] = []  # since the last sum, as are the next two
-        self.has_tiled = False
+        self.built: list[Built] = []  # since the last sum, as are the next three
+        self.has_run_a_program = False
+        self.why_tiled: str | None = None  # if it `is_explained`
         self.avoided = 0  # the bytes of values that were summed along their columns, never built
 
     def tick(self) -> int:
@@ -170,6 +171,10 @@ class Record:
     def own_copy(self, tensor: Tensor) -> Tensor:
         """One that no write of the user's reaches."""
         return tensor.clone()
+
+    def is_explained(self) -> bool:
+        """Whether someone will ask how its sums were computed."""
+        return False
 
     def is_held(self, step: Step) -> bool:
         """Whether the function is known to have its lazy value in a variable."""

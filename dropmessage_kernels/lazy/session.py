@@ -17,7 +17,7 @@ from .functions import Role, Use, tensors_behind, tensors_in
 from .origins import NARROW, NOWHERE, Origin, is_same, merged, off_the_edges, passed_on
 from .record import Built, Record, Step, ancestry, index_rows, select_rows
 from .rules import is_shared
-from .sums import IN_TILES, KEPT, Call, Sum
+from .sums import KEPT, Call, Sum
 
 T = TypeVar("T")
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -271,6 +271,12 @@ class Session(Record):
         if not step.is_narrow:
             self.built.append(Built(step.count, step.width, reason))
 
+    def is_explained(self) -> bool:
+        return bool(self.calls) and self.calls[-1].is_exact
+
+    def _way(self) -> str:
+        return "tiles" if self.why_tiled else "generated" if self.has_run_a_program else "kernel"
+
     def account(self, found: Sum, count: int, width: int, itemsize: int, origin: Origin) -> None:
         """Says how a sum of such messages was computed, from what has happened since the last."""
         own = [built for built in self.built if is_same(built.edges, count)]
@@ -281,9 +287,9 @@ class Session(Record):
             found.way, found.reason = "built", found.reason or self._last_reason
         else:
             found.is_kept = found.is_kept or any(w >= width for _, w, why in own if not why)
-            found.way, found.reason = ("tiles", IN_TILES) if self.has_tiled else ("kernel", None)
+            found.way, found.reason = self._way(), self.why_tiled
             found.edges, found.row_bytes, found.avoided = count, width * itemsize, self.avoided
-        self.has_tiled, self.avoided = False, 0
+        self.has_run_a_program, self.why_tiled, self.avoided = False, None, 0
         self.sums.append(found)
 
     def account_for_the_rest(self) -> None:
@@ -291,7 +297,7 @@ class Session(Record):
         for count, width, reason in self.built:
             if self.sets.is_certain(count) and width > NARROW:
                 found = Sum(self.calls[0].owner)
-                found.way, found.reason = ("built", reason) if reason else ("tiles", KEPT)
+                found.way, found.reason = ("built", reason) if reason else (self._way(), KEPT)
                 self.sums += [found] if reason or not self.calls[0].is_by_hand else []
 
 

@@ -9,7 +9,6 @@ from ..mask import Mask
 from .ends import Ends
 from .origins import is_same
 
-IN_TILES = "no kernel computes its message"
 KEPT = "it keeps or returns a value for each edge"
 
 
@@ -23,7 +22,7 @@ class Sum:
 
     def __init__(self, owner: torch.nn.Module | None, number: int = 0, line: str = "") -> None:
         self.owner, self.number, self.line = owner, number, line
-        self.way = "kernel"  # or "tiles", or "built"
+        self.way = "kernel"  # or "generated", "tiles" or "built"
         self.reason: str | None = None  # why it is no kernel
         self.edges = self.row_bytes = 0  # of the messages that were not built
         self.avoided = 0  # the bytes of other such values

@@ -19,7 +19,7 @@ from .by_hand import outside_layers
 from .context import Log, setting
 from .settings import Settings, is_layer
 
-_WAYS = ("kernel", "tiles", "built")
+_WAYS = ("kernel", "generated", "tiles", "built")
 _UNSEEN = "its forward builds an edges x columns tensor before it sums"
 Kept = list[tuple[torch.Size, int]]  # shapes and bytes
 
@@ -28,9 +28,9 @@ class LayerReport(NamedTuple):
     name: str  # with "#k" for sum k, if the module has several
     layer: str  # the class
     fused: bool  # it built no message matrix
-    reason: str | None  # why it is no kernel
+    reason: str | None  # why it is in tiles or built, or that it keeps its messages
     bytes_avoided: int  # of edges x columns matrices that the forward pass did not build
-    way: str | None  # "kernel", "tiles" or "built"; None if it sent nothing
+    way: str | None  # "kernel", "generated", "tiles" or "built"; None if it sent nothing
     bytes_kept: int  # by the module for backward, beyond inputs and parameters; in its first row
     line: str = ""  # of the sum, unless it is one of PyG's aggregations
 
@@ -141,7 +141,7 @@ def _summarise(name: str, module: torch.nn.Module, sums: list[Sum], kept: Kept) 
     worst = max(sums, key=lambda found: (_WAYS.index(found.way), found.is_kept))
     way, reason = worst.way, worst.reason
     if way != "built" and (reason == KEPT or any(found.is_kept for found in sums)):
-        way, reason = "tiles", KEPT
+        reason = reason or KEPT
     elif way != "built" and is_layer(module):
         sizes = {(s.edges, s.row_bytes) for s in sums if s.row_bytes and s.edges not in s.nodes}
         if any(s[:1] == (e,) and size >= e * row for s, size in kept for e, row in sizes):

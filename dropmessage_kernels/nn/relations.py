@@ -174,7 +174,9 @@ class RGCNConv(Dropping, pyg.RGCNConv):
         for first, plan in zip(range(0, relations, most), plans, strict=True):
             maps = weight if most == relations else weight[first : first + most]
             how = reduce and extremum(reduce, mask)
-            sent = send(Hop(self, Call(plan, mask, self.backend), how), sources)
+            hop = Hop(self, Call(plan, mask, self.backend), how)
+            sources = sources if first else hop.safe_to_send(sources)
+            sent = send(hop, sources)
             if self.num_blocks is None:
                 out = out + sent.reshape(nodes, -1) @ maps.flatten(0, 1)
             else:

@@ -185,7 +185,7 @@ def test_aggregations_over_a_hub_with_ties(aggr, options):
     edge_index, (x, y, _), _ = case()
     x, stock.nn.bias.data[:] = x.detach()[torch.arange(SOURCES) % 3].requires_grad_(), 0
     ours = dm.convert(copy.deepcopy(stock), verbose=False)
-    assert dm.explain(ours, (x, y), edge_index)[0].way == "tiles"
+    assert dm.explain(ours, (x, y), edge_index)[0].way == "generated"
     assert_close(*[with_gradients(m((x, y), edge_index), [x, y], m) for m in (ours, stock)])
 
 

@@ -90,8 +90,17 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("options", [{}, {"aggr": "mean", "flow": "target_to_source"}], ids=str)
 def test_these_run_in_a_kernel(name, options):
-    is_generated = name in ("difference", "gate", "dot", "gated dot", "linear", "in-place relu")
-    assert check(FUSED[name], **options).way == ("tiles" if is_generated else "kernel")
+    is_by_hand = name in (
+        "score",
+        "scaled",
+        "by head",
+        "on nodes",
+        "broadcast",
+        "cast",
+        "used twice",
+        "shape",
+    )
+    assert check(FUSED[name], **options).way == ("kernel" if is_by_hand else "generated")
 
 
 def changes_the_value(m, j, i, e, w):
@@ -179,7 +188,7 @@ TILED = {
 @pytest.mark.parametrize("name", TILED)
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_these_run_in_tiles(name, backend):
-    assert check(TILED[name], backend).way == "tiles"
+    assert check(TILED[name], backend).way == "generated"
 
 
 class Reversed(torch.autograd.Function):

@@ -198,8 +198,8 @@ def test_explain():
     report = dm.explain(model, x, edge_index)
     assert [row[1:6] for row in report] == [
         ("SGConv", True, None, (EDGES - 5 + NODES) * WIDTH * 8, "kernel"),
-        ("GATv2Conv", True, "no kernel computes its message", 2 * EDGES * 4 * 8, "tiles"),
-        ("Difference", True, "no kernel computes its message", EDGES * 4 * 8, "tiles"),
+        ("GATv2Conv", True, None, 2 * EDGES * 4 * 8, "generated"),
+        ("Difference", True, None, EDGES * 4 * 8, "generated"),
         ("LGConv", False, "it is not converted", 0, None),
     ]
     assert report[2].bytes_kept == NODES * 4 * 8 + 8  # a copy of its input, and the seed

@@ -152,7 +152,7 @@ def test_it_compiles_whole(name):
 @pytest.mark.parametrize("name", ["an edge state", "a gated mean", "a softmax", "two sums"])
 def test_its_sums_need_no_matrix(name):
     report = dm.explain(converted(name, CASES[name][0](CASES[name][1])), *inputs())
-    assert {row.way for row in report} == {"tiles"}
+    assert {row.way for row in report} == {"generated"}
     assert [row.name for row in report][-1] == (f"#{NAMED[name]}" if name in NAMED else "")
 
 

@@ -140,3 +140,14 @@ def test_it_exports():
     (ours, stock), arguments = layers(num_blocks=2), (leaf(NODES, WIDTH), edges(), kinds())
     exported = torch.export.export(ours.eval(), arguments).module()
     torch.testing.assert_close(exported(*arguments), stock(*arguments))
+
+
+def test_its_input_may_be_written_to_afterwards():
+    def residual(layer, x, *graph):
+        h = x * 2
+        h[:, :4] += layer(h, *graph)
+        return torch.autograd.grad(h.square().sum(), x)
+
+    arguments = (leaf(NODES, WIDTH), edges(), kinds())
+    ours, stock = layers(aggr="max", root_weight=False)
+    torch.testing.assert_close(residual(ours, *arguments), residual(stock, *arguments))

@@ -120,7 +120,7 @@ def table():
             warnings.simplefilter("ignore")
             layer = dm.convert(make_layer(name, 44), {"*#*": 0.3}, verbose=False)
             rows = dm.explain(layer, **make_inputs(name, 44))
-        row = max(rows, key=lambda row: (not row.fused, row.way == "tiles"))
+        row = max(rows, key=lambda row: (not row.fused, row.way == "tiles", row.way != "kernel"))
         reason = str(row.reason).partition(" at ")[0]
         by_outcome[f"**{row.way}**" if row.fused else f"built: {reason}"].append(name)
     outcomes = sorted(by_outcome, key=lambda outcome: (outcome.startswith("not tried"), outcome))
