@@ -147,6 +147,7 @@ _ROWS: dict[str, Callable[[Record], list[Row]]] = {
     "layers": _models,
     "pointwise": _models,
     "tiles": _models,
+    "whole": _models,
     "growth": _models,
     "fresh": _batches,
     "scale": _scale,

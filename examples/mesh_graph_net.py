@@ -1,7 +1,7 @@
 """A MeshGraphNet (Pfaff et al., 2021) on `dm.map_messages`, without PyG.
 
-It learns one step of heat diffusion on a jittered grid. Each block's edge MLP runs in tiles, so no
-matrix with a row for each edge exists, in forward or in backward.
+It learns one step of heat diffusion on a jittered grid. Each block updates a state for each edge
+and sums it in one pass. That state is the only matrix with a row for each edge that it holds.
 
     python -m examples.mesh_graph_net
 """
@@ -21,33 +21,44 @@ def mlp(inputs: int, width: int) -> nn.Module:
 
 
 class Block(nn.Module):
-    """An edge's state is worked out from its geometry in each block, and is not carried."""
-
     def __init__(self, width: int, p: float) -> None:
         super().__init__()
-        self.edge, self.node, self.p = mlp(2 * width + 3, width), mlp(2 * width, width), p
+        self.edge, self.node, self.p = mlp(3 * width, width), mlp(2 * width, width), p
 
-    def message(self, h_j: Tensor, pos_j: Tensor, h_i: Tensor, pos_i: Tensor) -> Tensor:
-        offset = pos_j - pos_i
-        return self.edge(torch.cat([h_j, h_i, offset, offset.norm(dim=1, keepdim=True)], dim=1))
+    def message(self, h_j: Tensor, h_i: Tensor, state: Tensor) -> tuple[Tensor, ...]:
+        state = state + self.edge(torch.cat([h_j, h_i, state], dim=1))
+        return state, state
 
-    def forward(self, h: Tensor, pos: Tensor, mesh: dm.Graph) -> Tensor:
-        total = dm.map_messages(
-            self.message, mesh, source=(h, pos), target=(h, pos), p=self.p, training=self.training
+    def forward(self, h: Tensor, state: Tensor, mesh: dm.Graph) -> tuple[Tensor, Tensor]:
+        total, state = dm.map_messages(
+            self.message,
+            mesh,
+            source=h,
+            target=h,
+            edge=state,
+            reduce=("sum", "none"),
+            p=self.p,
+            training=self.training,
         )
-        return h + self.node(torch.cat([h, total], dim=1))
+        return h + self.node(torch.cat([h, total], dim=1)), state
 
 
 class MeshGraphNet(nn.Module):
     def __init__(self, width: int = 32, blocks: int = 2, p: float = 0.05) -> None:
         super().__init__()
         self.encode, self.decode = nn.Linear(1, width), nn.Linear(width, 1)
+        self.edges = mlp(3, width)
         self.blocks = nn.ModuleList(Block(width, p) for _ in range(blocks))
+
+    def first_state(self, pos_j: Tensor, pos_i: Tensor) -> Tensor:
+        offset = pos_j - pos_i
+        return self.edges(torch.cat([offset, offset.norm(dim=1, keepdim=True)], dim=1))
 
     def forward(self, heat: Tensor, pos: Tensor, mesh: dm.Graph) -> Tensor:
         h = self.encode(heat)
+        state = dm.map_messages(self.first_state, mesh, source=pos, target=pos, reduce="none")
         for block in self.blocks:
-            h = block(h, pos, mesh)
+            h, state = block(h, state, mesh)
         return self.decode(h)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar, cast
@@ -22,6 +23,8 @@ from .sums import Sum
 
 T = TypeVar("T")
 _ESCAPED = "it hands a gathered value to an autograd.Function, a checkpoint or compiled code"
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_BETWEEN = (os.path.join(torch.__path__[0], ""), os.path.join(os.path.dirname(__file__), ""))
 _clock = itertools.count(1)
 _origins: "weakref.WeakKeyDictionary[torch.UntypedStorage, Origin]" = weakref.WeakKeyDictionary()
 """They outlive a session, so that a checkpoint's second run finds the same sums as its first."""
@@ -77,6 +80,9 @@ class Eager(Session):
 
     def frames(self) -> internals.Frames:
         return internals.running_frames(library_folders())
+
+    def is_called_by_an_op(self) -> bool:
+        return internals.running_frames(_BETWEEN).line.startswith(_PACKAGE)
 
     def layout(self, tensor: Tensor) -> Hashable:
         place = tensor.storage_offset(), tensor.stride(), tensor.shape

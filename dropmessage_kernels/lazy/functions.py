@@ -288,6 +288,6 @@ def library_folders() -> tuple[str, ...]:
     """A line in one of these is not the model's own."""
     folders = []
     for name, parts in _LIBRARIES.items():
-        for part in parts if name in sys.modules else ():
+        for part in parts if sys.modules.get(name) else ():
             folders.append(os.path.join(sys.modules[name].__path__[0], *part.split("/")))
     return tuple(folders)

@@ -123,7 +123,8 @@ def follow(session: Session, use: Use) -> object:
         if index.dim() > 1:
             del session.sets.gathers[key]  # it has no one source for each edge
         origin = origin if is_at_home else origin._replace(seen_by=session.start)
-    session.device, is_wide = index.device, _is_wide(session, gather, key, width)
+    session.device = index.device
+    is_wide = _is_wide(session, gather, key, width) and not session.is_called_by_an_op()
     if is_wide and is_plain and is_at_home and is_shared(session, table) and table.numel():
         table = session.real(table)  # an edge state, as for triplets
         function = index_rows if wraps else select_rows

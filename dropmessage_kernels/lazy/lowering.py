@@ -27,8 +27,7 @@ class Wanted(NamedTuple):
 
 def _orient(ends: Ends, steps: list[Step]) -> list[Step]:
     """Tells each step which of these ends it depends on. Returns all that are not computed yet."""
-    cheaper = [step.cheaper for step in ancestry(steps) if step.cheaper is not None]
-    lazy = [step for step in ancestry([*steps, *cheaper]) if step.rows is None]
+    lazy = [step for step in ancestry(steps, with_cheaper=True) if step.rows is None]
     for step in lazy:
         if step.op == "gather":
             step.end = ends.end_of(step.key, step.args[0].shape[0]) or "edge"
@@ -65,7 +64,7 @@ def _prepare(record: Record, ends: Ends, steps: list[Step]) -> None:
         elif (step := carried_state(record, steps)) is not None:
             for parent in step.parents if step.op == "add" else ():
                 if parent.summed is not None:
-                    parent.summed.is_kept = True
+                    parent.summed.is_stored = True
             rows_of(record, step)
         else:
             return
@@ -180,7 +179,7 @@ def reduce(record: Record, ends: Ends, wanted: list[Wanted]) -> list[Tensor]:
     _bypass(every)
     if len(calls) == len(wanted) and (len(calls) == 1 or not any(c[1].factors for c in calls)):
         return [_in_a_kernel(record, ends, *call) for call in calls]
-    found = _as_a_program(record, ends, wanted)
+    found = list(_as_a_program(record, ends, wanted))
     for place, (how, (step, *_)) in enumerate(wanted):
         if how == "edges" and step.rows is None:
             found[place] = record.settle(step, found[place])

@@ -34,6 +34,11 @@ def _with_steps(session: Session, value: object, found: list[Step]) -> object:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def _broadcasts(first: Sequence[int], second: Sequence[int]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return len(first) != len(second) or not all(is_same(a, b) for a, b in pairs)
+
+
 def _beginning(session: Session, use: Use) -> Tensor | None:
     """The edges' tensor among real arguments, if the function may make a wide value of it."""
     call, function = session.calls[-1], use.function
@@ -42,8 +47,8 @@ def _beginning(session: Session, use: Use) -> Tensor | None:
         return None
     tensors = tensors_in(use.args)
     if is_pointwise and not any(t is own for t in tensors for own in call.features):
-        shapes = [tensor.shape for tensor in tensors if tensor.dim() > 1]
-        if len(shapes) < 2 or all(is_same(a, b) for a, b in zip(*shapes[:2], strict=False)):
+        shapes = [tensor.shape for tensor in tensors if tensor.dim()]
+        if len(shapes) < 2 or not _broadcasts(*shapes[:2]):
             return None
     for tensor in tensors:
         if tensor.dim() and session.sets.is_likely(tensor.shape[0]):

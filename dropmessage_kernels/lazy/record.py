@@ -90,7 +90,9 @@ def is_computed(step: Step) -> bool:
     return step.rows is not None
 
 
-def ancestry(steps: list[Step], is_given: Callable[[Step], bool] = is_computed) -> list[Step]:
+def ancestry(
+    steps: list[Step], is_given: Callable[[Step], bool] = is_computed, with_cheaper: bool = False
+) -> list[Step]:
     """These and all that is needed to compute them, parents first."""
     found: dict[int, Step] = {}
     waiting = list(steps)
@@ -99,6 +101,7 @@ def ancestry(steps: list[Step], is_given: Callable[[Step], bool] = is_computed) 
         if step.number not in found:
             found[step.number] = step
             waiting += [] if is_given(step) else step.parents
+            waiting += [step.cheaper] if with_cheaper and step.cheaper is not None else []
     return [found[number] for number in sorted(found)]
 
 
@@ -243,7 +246,7 @@ class Record:
         step.writes, step.nodes, step.cheaper = self.count_writes(step.reads), None, None
         self.mark(rows, step.origin)
         if step.summed is not None:
-            step.summed.is_kept = True
+            step.summed.is_stored = True
         if not step.sample.requires_grad:  # or a carried state would hold all earlier ones
             step.args, step.parents = [], []
         return rows

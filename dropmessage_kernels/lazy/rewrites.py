@@ -7,7 +7,9 @@ import torch
 from .ends import Ends
 from .nodes import pays_on_nodes
 from .origins import NARROW
-from .record import Record, Step
+from .record import Record, Step, ancestry
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "neg", "relu", "leaky_relu", "cast")
 
 
 def _columns_side_by_side(record: Record, step: Step) -> list[Step] | None:
@@ -50,8 +52,54 @@ def _split_linear(record: Record, ends: Ends, step: Step) -> Step | None:
     return total
 
 
+def _last_columns(step: Step) -> tuple[int, int] | None:
+    """Where an "index" starts and stops, if it only takes a range of the last axis."""
+    entries = step.args[1] if step.op == "index" and step.rows is None else []
+    if len(entries) != len(step.columns) + 1 or not all(isinstance(e, list) for e in entries):
+        return None
+    start, stop, stride = slice(*entries[-1]).indices(step.parents[0].columns[-1])
+    is_range = stride == 1 and step.columns[:-1] == step.parents[0].columns[:-1]
+    return (start, stop) if is_range and start < stop else None
+
+
+def _keeps_columns_apart(step: Step) -> bool:
+    if step.rows is not None or not step.parents:
+        return False
+    if step.op == "reshape":
+        return step.columns[-1:] == step.parents[0].columns[-1:]
+    return step.op in _ARITHMETIC or step.op.startswith("torch.") or _last_columns(step) is not None
+
+
+def _slice_first(record: Record, step: Step) -> Step | None:
+    """A slice of a linear map's result needs only those weights. This moves it one step up."""
+    if (bounds := _last_columns(step)) is None:
+        return None
+    (start, stop), whole = bounds, step.parents[0]
+    above = ancestry([whole], lambda earlier: not _keeps_columns_apart(earlier))
+    if not any(s.op == "linear" and s.rows is None and s.end == "edge" for s in above):
+        return None
+
+    def cut(value: Any, offset: int = 0) -> Any:
+        columns = value.columns if isinstance(value, Step) else getattr(value, "shape", ())
+        if not columns or columns[-1] == 1:
+            return value
+        if not isinstance(value, Step):
+            return value[..., start:stop]
+        before = [[None, None, None]] * len(columns)
+        return record.step("index", value, [*before, [offset + start, offset + stop]])
+
+    if whole.op == "linear":
+        x, weight, bias = whole.args
+        return record.step("linear", x, weight[start:stop], cut(bias))
+    if whole.op == "reshape":
+        return record.step("reshape", cut(whole.args[0]), list(step.columns))
+    if (earlier := _last_columns(whole)) is not None:
+        return cut(whole.args[0], earlier[0])
+    return record.call(whole.op, whole.function, [*map(cut, whole.args)], whole.options)
+
+
 def cheaper_step(record: Record, ends: Ends, step: Step) -> Step:
     """Or the step itself. It keeps the answer, so that several passes share the nodes' part."""
     if step.cheaper is None:
-        step.cheaper = _split_linear(record, ends, step)
+        step.cheaper = _split_linear(record, ends, step) or _slice_first(record, step)
     return step.cheaper or step

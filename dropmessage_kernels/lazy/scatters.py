@@ -277,6 +277,7 @@ def follow(session: Session, use: Use) -> object:
     if call.is_by_hand and call.mask_of and scatter.accumulates and not is_message:
         are_edges = is_among(count, origin.counts) and (target or session.sets.is_certain(count))
         is_message = bool(are_edges and _other_indices(session, scatter, key))
+        is_message = is_message and not session.is_called_by_an_op()
     found, mask, after = None, KEEP_ALL, Origin(after=origin.after)
     if is_message:
         found, mask, after = begin_sum(session, origin, key, rows.device)

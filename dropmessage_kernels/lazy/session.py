@@ -47,6 +47,10 @@ class Session(Record):
     def frames(self) -> Frames:
         raise NotImplementedError
 
+    def is_called_by_an_op(self) -> bool:
+        """By one of this package's, which has its own mask. A tracer does not look into those."""
+        return False
+
     def layout(self, tensor: Tensor) -> Hashable:
         """The same for all views of the same elements, until those are written to."""
         raise NotImplementedError

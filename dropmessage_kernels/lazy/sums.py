@@ -27,7 +27,8 @@ class Sum:
         self.edges = self.row_bytes = 0  # of the messages that were not built
         self.avoided = 0  # the bytes of other such values
         self.nodes: tuple[int, ...] = ()  # at either end
-        self.is_kept = False  # its messages were stored after all
+        self.is_kept = False  # a matrix as wide as its messages was held before it
+        self.is_stored = False  # its messages were lazy, and had to be computed again to be stored
 
 
 class Summing:

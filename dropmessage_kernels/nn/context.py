@@ -85,7 +85,7 @@ def report(sums: list[Sum]) -> None:
         return
     for found in sums:
         owner: Any = found.owner
-        if found.is_kept and not compiling and found.number not in owner._kept_sums:
+        if found.is_stored and not compiling and found.number not in owner._kept_sums:
             owner._kept_sums = (*owner._kept_sums, found.number)
         if found.way != "built" or (owner._is_layer and owner.explain):
             continue

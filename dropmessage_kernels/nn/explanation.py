@@ -136,17 +136,21 @@ class _Observer:
                 self.session.calls.pop()
 
 
+def _holds(found: Sum) -> bool:
+    return found.is_kept or found.is_stored
+
+
 def _summarise(name: str, module: torch.nn.Module, sums: list[Sum], kept: Kept) -> LayerReport:
     """Of all the times that one sum was taken."""
-    worst = max(sums, key=lambda found: (_WAYS.index(found.way), found.is_kept))
+    worst = max(sums, key=lambda found: _WAYS.index(found.way))
     way, reason = worst.way, worst.reason
-    if way != "built" and (reason == KEPT or any(found.is_kept for found in sums)):
+    if way != "built" and (reason == KEPT or any(map(_holds, sums))):
         reason = reason or KEPT
     elif way != "built" and is_layer(module):
         sizes = {(s.edges, s.row_bytes) for s in sums if s.row_bytes and s.edges not in s.nodes}
         if any(s[:1] == (e,) and size >= e * row for s, size in kept for e, row in sizes):
             way, reason = "built", _UNSEEN
-    avoided = sum(s.avoided + s.edges * s.row_bytes * (not s.is_kept) for s in sums)
+    avoided = sum(s.avoided + s.edges * s.row_bytes * (not _holds(s)) for s in sums)
     kind, fused = type(module).__name__, way != "built"
     return LayerReport(name, kind, fused, reason, avoided * fused, way, 0, sums[0].line)
 

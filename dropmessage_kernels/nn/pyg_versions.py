@@ -56,7 +56,7 @@ def check_features() -> None:
     if missing:
         raise ImportError(
             f"torch_geometric {torch_geometric.__version__} lacks {', '.join(missing)}, which "
-            "dropmessage-kernels needs; run pip install 'torch-geometric>=2.6,<2.9'"
+            "dropmessage-kernels needs; run pip install 'torch-geometric==2.8.*'"
         )
 
 

@@ -219,6 +219,39 @@ def test_a_function_that_mixes_edges_warns_and_is_right():
     assert_close(out, oracle.reduce_rows(x[edge_index[0]].cumsum(0), edge_index[1], TARGETS, "sum"))
 
 
+@pytest.mark.parametrize("way", ["tiles", "small", "compiled"])
+def test_each_result_has_its_rate_mode_and_reduction(way):
+    edge_index, rows, mlp = case()
+    (source, target), weight = edge_index, torch.rand(EDGES, dtype=float)
+
+    def fn(j, i, e):
+        state = mlp(torch.cat([j, i, e], 1))
+        return state, state, (j - i)[:, :3] * state[:, :1], j
+
+    def ours(graph):
+        options = {"p": (0.0, 0.3, 0.5, 0.2), "mode": ("message", "message", "edge", "message")}
+        keywords = dict(zip(("source", "target", "edge"), rows, strict=True))
+        reduce = ["none", "sum", "mean", "max"]
+        return dm.map_messages(fn, graph, **keywords, **options, reduce=reduce, seed=4)
+
+    torch.compiler.reset()
+    function = (
+        torch.compile(ours, fullgraph=True, backend="aot_eager") if way == "compiled" else ours
+    )
+    with dm.set_tile_bytes(None if way == "small" else 640):
+        actual = function(dm.Graph(edge_index, (SOURCES, TARGETS), edge_weight=weight))
+    expected = list(fn(rows[0][source], rows[1][target], rows[2]))
+    for k, p, mode, how in [
+        (1, 0.3, "message", "sum"),
+        (2, 0.5, "edge", "mean"),
+        (3, 0.2, "message", "max"),
+    ]:
+        keep = oracle.factors(source, expected[k].shape[1], p, 4, step=k << 16, mode=mode)
+        expected[k] = oracle.reduce_rows(expected[k] * keep * weight[:, None], target, TARGETS, how)
+    flat = [torch.cat([out.flatten() for out in outs]) for outs in (actual, expected)]
+    assert_close(*[with_gradients(out, rows, mlp) for out in flat])
+
+
 def test_no_edges():
     x, none = torch.ones(3, 2), torch.zeros(2, 0, dtype=int)
     assert dm.map_messages(torch.mul, none, source=x, target=x).equal(0 * x)
@@ -236,6 +269,9 @@ X, LOOPS = torch.ones(3, 40), torch.arange(3).repeat(2, 2)
         ({"target": [X, None]}, TypeError, "target must be a dense tensor.*NoneType"),
         ({"edge": X.repeat(2, 1)}, ValueError, "needs its size="),
         ({"source": X, "reduce": "std"}, ValueError, "'std'"),
+        ({"source": X, "p": (0.1, 0.2)}, ValueError, "must return 2 results, got 1"),
+        ({"source": X, "p": [0.1], "mode": ["edge"] * 2}, ValueError, r"have \[1, 2\] entries"),
+        ({"source": X, "p": [0.1], "reduce": "none"}, ValueError, r"p\[0\] must be 0"),
         ({"source": X, "fn": lambda j: j > 0}, TypeError, "torch.bool"),
         ({"source": X, "fn": lambda j: j.sum(0)}, ValueError, r"6 edges, got shape \[40\]"),
     ],

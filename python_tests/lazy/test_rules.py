@@ -55,7 +55,9 @@ def check(body, backend=None, **options):
     built.register_message_forward_hook(lambda *_: None)
     torch.compiler.reset()
     function = backend and torch.compile(ours, backend=backend, fullgraph=True)
-    torch.testing.assert_close(run(ours, given, function), run(built, given))
+    dropped = run(ours, given, function)
+    torch.testing.assert_close(dropped, run(built, given))
+    assert not torch.allclose(dropped[0][0], run(stock, given)[0][0])
     if not backend:
         ours.message_dropout = ALMOST_NONE
         torch.testing.assert_close(run(ours, given), run(stock, given))

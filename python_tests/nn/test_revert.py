@@ -52,7 +52,7 @@ def test_a_refused_revert_changes_nothing():
     assert type(model[0]) is dm.nn.GCNConv
 
 
-@pytest.mark.parametrize("release", ["21fe9ac", "03d8084"])
+@pytest.mark.parametrize("release", ["3ac2ee8", "21fe9ac", "03d8084"])
 def test_models_pickled_by_a_release_give_their_results(release):
     """The results in training are those of 3ac2ee8's Python on kernels with today's mask."""
     path = Path(__file__).parents[1] / "saved" / f"converted_models_{release}.pt"
