@@ -56,7 +56,8 @@ class GatherPass {
   struct ByEdge {
     static constexpr Takes kTakes = kMasked ? Takes::kKept : Takes::kAll;
     static constexpr bool kByBlock = true;
-    static constexpr int kMostVectors = kTileVectors;
+    // AVX-512 has the registers for a whole panel, and a row that is fetched at once comes sooner.
+    static constexpr int kMostVectors = kTileVectors * (DM_VECTOR_BYTES == 64 ? 2 : 1);
     DM_INLINE V operator()(int64_t e, int) const { return splat(stage.weight[e]); }
     const Stage<T>& stage;
   };
@@ -79,9 +80,8 @@ class GatherPass {
   template <bool kMasked>
   void run_by_edge() {
     if (m_.heads * m_.head_width * sizeof(Real) <= kNarrowBytes) return run_narrow<kMasked>();
-    const bool fetches_output = m_.csr.order || panel.columns * sizeof(T) >= 8 * kCacheLine;
     while (batch.advance()) {
-      if (fetches_output) sink_.output.prefetch_runs(batch, panel);
+      if (m_.csr.order) sink_.output.prefetch_runs(batch, panel);
       stage.prepare(batch);
       reduce_tiles(ByEdge<kMasked>{stage});
     }
@@ -122,7 +122,7 @@ class GatherPass {
     for (; panel.columns - column > (kVectors - 1) * kStep; column += kVectors * kStep) {
       reduce_tile<Kind, kVectors>(kind, column);
     }
-    if constexpr (kVectors > 1) reduce_tiles<Kind, kVectors - 1>(kind, column);
+    if constexpr (kVectors > 1) reduce_tiles<Kind, min(kVectors - 1, kTileVectors)>(kind, column);
   }
 
   template <class Kind, int kVectors>

@@ -13,7 +13,7 @@ constexpr int kMostAhead = 96;
 // How many edges before its use a row is requested. Narrower rows pass more quickly.
 constexpr int edges_ahead(size_t row_bytes) {
   if (row_bytes <= kCacheLine) return kMostAhead;
-  return row_bytes <= 4 * kCacheLine ? 64 : 32;
+  return row_bytes <= 4 * kCacheLine ? 48 : 24;
 }
 
 // Requests kCount elements for the L1 cache.

@@ -119,8 +119,7 @@ class Output {
     return int32_t(end);
   }
 
-  // Requests a batch's rows of the output and the residual, for rows that are out of order, or so
-  // wide that their stores would hold up the gather.
+  // Requests a batch's rows of the output and the residual, for rows that are out of order.
   DM_INLINE void prefetch_runs(const Batch& batch, const Panel& panel) const {
     for (int r = batch.resumed; r < batch.run_count; ++r) {
       const int64_t at = place(batch.runs[r].row) + panel.first;
