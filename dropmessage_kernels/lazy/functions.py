@@ -110,7 +110,7 @@ _ROLES = {
     Role.GATHERS: ("__getitem__", "index_select", "gather", "embedding", "take_along_dim"),
     Role.SCATTERS: (
         "scatter", "scatter_add", "scatter_reduce", "index_add", "index_reduce", "index_put",
-        "segment_reduce", *[f"torch_scatter::{name}" for name in _TORCH_SCATTER],
+        "segment_reduce", "_segment_reduce", *[f"torch_scatter::{name}" for name in _TORCH_SCATTER],
     ),
     Role.PLACES: ("__setitem__", "index_copy", "masked_scatter", "sparse_coo_tensor"),
     Role.REGROUPS: ("view", "reshape", "unflatten", "mm", "matmul", "spmm", "sparse.mm"),

@@ -25,6 +25,7 @@ class Gather(NamedTuple):
     index: Tensor  # type: ignore[assignment]
     is_plain: bool = True  # its result is the table's rows, one for each entry of a vector
     wraps: bool = False
+    columns: tuple[Any, ...] = ()  # a subscript of the table that picks some, before the gather
 
 
 def _is_index(value: object) -> bool:
@@ -40,6 +41,11 @@ def _read_subscript(table: Tensor, subscript: object) -> Gather | None:
     from_the_end = any(entry is Ellipsis for entry in entries[:place])
     axis = table.dim() - len(entries) + place if from_the_end else place
     is_plain = all(entry is Ellipsis or is_whole(entry) for entry in others)
+    picks = all(
+        entry is None or entry is Ellipsis or type(entry) in (int, slice) for entry in others
+    )
+    if picks and not is_plain and place == 0 and entries[0].dim() == 1:
+        return Gather(table, 0, entries[0], True, True, (slice(None), *others))
     return Gather(table, axis, entries[place], is_plain and entries[place].dim() == 1, True)
 
 
@@ -74,10 +80,15 @@ def _read(session: Session, use: Use) -> Gather | None:
     return Gather(first, axis, line, is_plain and all(columns))
 
 
+def _count(session: Session, index: Tensor) -> int:
+    """Of the edges, which an index of pairs has on either axis."""
+    return next(iter([n for n in index.shape if session.sets.is_likely(n)]), index.shape[-1])
+
+
 def _is_wide(session: Session, gather: Gather, key: object, width: int) -> bool:
     """Whether its rows would be a matrix of the edges that is worth avoiding."""
-    call, (table, axis, index, _, _) = session.calls[-1], gather
-    count = index.shape[-1]
+    call, (table, axis, index) = session.calls[-1], gather[:3]
+    count = _count(session, index)
     if not (call.is_lazy and table.dtype in REAL and session.sets.is_likely(count)):
         return False
     if call.ends is None:
@@ -97,7 +108,7 @@ def follow(session: Session, use: Use) -> object:
     gather = _read(session, use)
     if gather is None or session.step_of(gather.index) is not None:
         return None
-    table, axis, index, is_plain, wraps = gather
+    table, axis, index, is_plain, wraps, picked = gather
     if not 0 <= axis < table.dim() or table.layout != torch.strided:
         return None
     if scatters.is_sent(session, table):
@@ -111,7 +122,10 @@ def follow(session: Session, use: Use) -> object:
     ):
         return None  # it picks columns of the edges' values
 
-    count, width, key = index.shape[-1], math.prod(columns), session.key_of(index)
+    if picked:
+        is_plain = session.step_of(table) is None
+        columns = list(table[picked].shape[1:]) if is_plain else columns
+    count, width, key = _count(session, index), math.prod(columns), session.key_of(index)
     origin = NOWHERE
     if not session.is_constant(table):
         are_edges = session.sets.is_certain(table.shape[axis])
@@ -127,6 +141,7 @@ def follow(session: Session, use: Use) -> object:
     is_wide = _is_wide(session, gather, key, width) and not session.is_called_by_an_op()
     if is_wide and is_plain and is_at_home and is_shared(session, table) and table.numel():
         table = session.real(table)  # an edge state, as for triplets
+        table = table[picked] if picked else table
         function = index_rows if wraps else select_rows
         index = index if type(index) is Tensor else index.view(count)
         return session.value_of(session.gather(function, table, axis, index, key, origin))

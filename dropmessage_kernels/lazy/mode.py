@@ -12,7 +12,7 @@ from ..ops.rowwise import VIEWS
 from . import gathers, scatters
 from . import statistics as statistics  # registers its rules
 from .functions import RULES, Role, Use, describe, tensors_in
-from .origins import NARROW, is_same
+from .origins import NARROW, created_by, is_same
 from .record import Step, read_modes
 from .rules import WIDENING, arithmetic, pointwise
 from .session import INDEX_DTYPES, Session
@@ -96,7 +96,7 @@ def _by_rule(session: Session, use: Use) -> object:
         return tuple([session.value_of(step) for step in result])
     if not isinstance(result, Step):
         if isinstance(result, Tensor):
-            session.meet([result])
+            session.meet([result], created_by(function.name))
         return result
     if values and result is values[0]:
         return use.args[0]

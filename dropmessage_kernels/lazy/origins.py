@@ -25,6 +25,7 @@ class Origin(NamedTuple):
     sent: int = 0  # that at which a layer handed it, as a message, to its own `aggregate`
     is_built: bool = False  # it comes from a matrix that had to be built
     seen_by: int = 0  # the start of the session that saw it made in a Function or a checkpoint
+    is_zero: bool = False  # it was made as zeros, and has not been written to
     copy_of: tuple[Hashable, Hashable] | None = None  # of an index: its own key, and the first's
 
 
@@ -46,7 +47,7 @@ def is_among(count: int, counts: Iterable[int]) -> bool:
 def merged(origins: list[Origin]) -> Origin:
     found = NOWHERE
     for origin in origins:
-        if found is NOWHERE and origin.copy_of is None:
+        if found is NOWHERE and origin.copy_of is None and not origin.is_zero:
             found = origin
         elif origin is not NOWHERE and origin is not found:
             found = Origin(
@@ -59,6 +60,10 @@ def merged(origins: list[Origin]) -> Origin:
                 max(found.seen_by, origin.seen_by),
             )
     return found
+
+
+def created_by(name: str) -> Origin:
+    return Origin(is_zero=True) if name in ("zeros", "new_zeros", "zeros_like") else NOWHERE
 
 
 def off_the_edges(origin: Origin) -> Origin:

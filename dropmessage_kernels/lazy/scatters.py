@@ -23,7 +23,7 @@ from .record import Step, read_modes
 from .session import INDEX_DTYPES, Session
 from .sums import Call, Sum, Summing
 
-_ALONE = {"amax": "max", "amin": "min", "mean": "mean"}  # if `out` takes no part in them
+_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "amax": "max", "amin": "min"}
 
 
 class Scatter(NamedTuple):
@@ -34,6 +34,7 @@ class Scatter(NamedTuple):
     how: str | None = None  # "sum", "mean", "max" or "min", if it is just that
     accumulates: bool = True
     wraps: bool = False
+    with_out: bool = True  # what `out` holds takes part
 
 
 def _read_index_put(use: Use) -> Scatter | None:
@@ -71,13 +72,9 @@ def _read(use: Use) -> Scatter | None:
     given = use.argument(4, "reduce", default=None if name == "scatter" else "sum")
     accumulates, takes_part = given is not None, use.kwargs.get("include_self", True)
     is_partial = name.startswith("scatter") and index.shape != rows.shape
-    if is_partial or "out" in use.kwargs or use.kwargs.get("alpha", 1) != 1:
-        how = None
-    elif takes_part:
-        how = "sum" if given in ("sum", "add") else None
-    else:
-        how = _ALONE.get(str(given))
-    return Scatter(rows, index, dim % rows.dim(), out, how, accumulates)
+    is_plain = not (is_partial or "out" in use.kwargs or use.kwargs.get("alpha", 1) != 1)
+    how = _REDUCTIONS.get(str(given)) if is_plain else None
+    return Scatter(rows, index, dim % rows.dim(), out, how, accumulates, False, bool(takes_part))
 
 
 def _edge_axis(call: Call, rows: Tensor, counts: tuple[int, ...]) -> int | None:
@@ -177,17 +174,26 @@ def _summing_ends(session: Session, step: Step | None, target: End, masking: End
     return session.sets.between(sources[0] if sources else target, target, call.backend)
 
 
+def _shares_ties_alike(session: Session, rows: Tensor, out: Tensor) -> bool:
+    """torch counts `out` among the ties of an extremum, and our kernels take that for zeros."""
+    if not torch.is_grad_enabled():
+        return True
+    return not out.requires_grad and (not rows.requires_grad or session.origin_of(out).is_zero)
+
+
 def _reduced(
     session: Session, scatter: Scatter, target: End, found: Sum | None, mask: Mask
 ) -> Tensor | None:
     """The rows, masked and reduced by one kernel or in tiles, or None if the user's op has to."""
-    rows, _, axis, out, how, _, _ = scatter
+    rows, axis, out, how = scatter.rows, scatter.axis, scatter.out, scatter.how
     assert axis is not None
     if how is None or out is None or out.dtype != rows.dtype or rows.dtype not in REAL:
         return None
     count, step = target.index.shape[0], session.step_of(rows)
     shape = (*out.shape[:axis], count, *out.shape[axis + 1 :])
     if shape != tuple(rows.shape) or not session.is_at_home():
+        return None
+    if how in ("max", "min") and mask.seed is None and not _shares_ties_alike(session, rows, out):
         return None
     if step is not None and (step.is_narrow or step.axis != axis):
         step = None
@@ -216,11 +222,17 @@ def _into_out(session: Session, use: Use, scatter: Scatter, target: End, part: T
     out, writes = session.real(scatter.out), use.writes()
     if writes:
         session.before_write([out])
-    if scatter.how == "sum":
+    if scatter.how == "sum" and scatter.with_out:
         return out.add_(part) if writes else out + part
-    is_reached = target.index.new_zeros(target.nodes, dtype=torch.bool)
-    is_reached = is_reached.index_fill(0, target.index.long(), True)
-    result = part.where(is_reached.view(-1, *[1] * (out.dim() - scatter.axis - 1)), out)
+    index, before = target.index.long(), out.clone() if writes else out
+    count = index.new_zeros(target.nodes).index_add(0, index, index.new_ones(1).expand_as(index))
+    count = count.view(-1, *[1] * (out.dim() - scatter.axis - 1))
+    if scatter.with_out and scatter.how == "mean":
+        part = (part * count + before) / (count + 1)
+    elif scatter.with_out:
+        loses = part < before if scatter.how == "max" else part > before
+        part = before.where(loses | before.isnan(), part)
+    result = part.where(count > 0, before)
     return out.copy_(result) if writes else result
 
 

@@ -14,7 +14,7 @@ from ..torch_internals import Frames
 from .edge_sets import EdgeSets, End
 from .ends import Ends
 from .functions import Role, Use, tensors_behind, tensors_in
-from .origins import NARROW, NOWHERE, Origin, is_same, merged, off_the_edges, passed_on
+from .origins import NARROW, NOWHERE, Origin, created_by, is_same, merged, off_the_edges, passed_on
 from .record import Built, Record, Step, ancestry, index_rows, select_rows
 from .rules import is_shared
 from .sums import KEPT, Call, Sum
@@ -164,9 +164,12 @@ class Session(Record):
         if not self.has_origins:
             return result
         outs = tensors_in(use.args[:1] if result is None and use.writes() else result)
-        given = use.args[:1] if role is Role.ADAPTS else [use.args, use.kwargs]
-        inputs = [] if role is Role.CREATES or not outs else tensors_in(given)
-        origin = merged([self.origin_of(tensor) for tensor in inputs])
+        # What selects rows adds nothing to them, and a gradient is no gathered value.
+        selects = role is Role.GATHERS and not any(out.is_floating_point() for out in outs)
+        given = use.args[:1] if role is Role.ADAPTS or selects else [use.args, use.kwargs]
+        is_new = role in (Role.CREATES, Role.DIFFERENTIATES) or not outs
+        inputs = [] if is_new else tensors_in(given)
+        origin = merged([*map(self.origin_of, inputs)]) if inputs else created_by(use.function.name)
         if origin.counts and (seen_by := 0 if self.is_at_home() else self.start) != origin.seen_by:
             origin = origin._replace(seen_by=seen_by)
         for out in outs:

@@ -34,6 +34,13 @@ def small_tiles():
         yield
 
 
+@pytest.fixture
+def may_build():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*builds its message matrix")
+        yield
+
+
 class Model(nn.Module):
     """Its `forward` is `body(model, x, source, target)`."""
 
@@ -134,7 +141,7 @@ def by_both_ends(m, x, j, i):
 
 
 def negative(m, x, j, i):
-    return total(x[j - NODES].tanh() * x[i] * m.keep, i)
+    return total(x[j - NODES].tanh() * x[i, None, :1][:, 0] * x.repeat(1, 2)[i, 3:15] * m.keep, i)
 
 
 def changes_the_nodes(m, x, j, i):
@@ -163,6 +170,54 @@ def test_the_mask_is_on_the_sum_of_messages_alone(body, way):
     assert row.fused
     assert row.bytes_avoided == EDGES * columns * 8
     assert row.line.startswith(__file__)
+
+
+def near_edges(m, x, j, i):
+    is_near = (x[j, 0] - x[i, 0]).abs() < 1
+    return total(x[j][is_near], i[is_near])
+
+
+def in_segments(m, x, j, i):
+    return torch.segment_reduce(x[j[i.argsort()]], "sum", lengths=i.bincount(minlength=NODES))
+
+
+def in_pairs(m, x, j, i):
+    return total(x[torch.stack([j, i]).t()].prod(1), i)
+
+
+@pytest.mark.usefixtures("may_build")
+@pytest.mark.parametrize("body", [near_edges, in_segments, in_pairs])
+def test_a_sum_that_is_built_still_drops(body):
+    stock, given = Model(body), inputs()
+    assert_close(run(converted(stock, 0.0), given), run(stock, given))
+    assert not torch.allclose(converted(stock)(*given), stock(*given))
+
+
+def test_forces_that_are_summed_from_the_edges_are_no_messages():
+    def body(m, x, j, i):
+        gap = x[:, :3][j] - x[:, :3][i]
+        energy = total(gap.square().sum(1, True) * x[j] * m.keep, i).sin().sum()
+        return total(torch.autograd.grad(energy, gap, create_graph=True)[0], i)
+
+    stock = Model(body)
+    check(stock, converted(stock))
+
+
+@pytest.mark.usefixtures("may_build")
+@pytest.mark.parametrize("how", ["sum", "mean", "amax", "amin"])
+@pytest.mark.parametrize("include_self", [False, True])
+@pytest.mark.parametrize("start", ["zeros", "ones", "nodes"])
+def test_what_the_result_starts_from_takes_part_as_in_torch(how, include_self, start):
+    def body(m, x, j, i):
+        out = {"zeros": torch.zeros_like(x), "ones": torch.zeros_like(x).add_(1), "nodes": x * 1}
+        index, rows = i[:, None].expand(-1, WIDTH), x[j] - x[i]
+        return out[start].scatter_reduce_(0, index, rows, how, include_self=include_self)
+
+    x, edge_index = inputs()
+    given, stock = (x.detach().round().requires_grad_(), edge_index % (NODES - 1)), Model(body)
+    assert_close(run(converted(stock, 0.0), given), run(stock, given))
+    assert dm.explain(converted(stock), *given)[0].fused
+    assert dm.explain(converted(stock, 0.0), *given)[0].fused or start != "zeros"
 
 
 def test_a_slice_of_a_linear_map_may_be_summed_by_either_end():
@@ -386,7 +441,7 @@ def test_a_filter_in_a_pyg_layers_forward_is_deferred():
     assert dm.explain(ours, *given)[0].bytes_kept < EDGES * WIDTH * 8
 
 
-@pytest.mark.filterwarnings("ignore:.*builds its message matrix")
+@pytest.mark.usefixtures("may_build")
 def test_explain_sees_into_a_batch_object():
     class OnBatch(pyg.MessagePassing):
         def forward(self, batch):
