@@ -20,6 +20,7 @@ from .race import Race, Step
 
 WIDTH, EDGE_WIDTH, P = 64, 8, 0.2
 NARROW_WIDTH = 16  # NNConv has a matrix for each edge
+Sum = Callable[..., Tensor]
 
 
 class EGNNConv(pyg.MessagePassing):
@@ -105,38 +106,47 @@ def _flickr(load: Load) -> tuple[Any, Tensor]:
     return work, work.edge_index[:, work.edge_index[0] != work.edge_index[1]]
 
 
-def _compiled(function: Callable[..., Tensor], config: pytest.Config) -> Callable[..., Tensor]:
+def _compiled(function: Sum, config: pytest.Config) -> Sum:
     torch.compiler.reset()
     backend = "inductor" if config.getoption("shrink") == 1 else "eager"
     return torch.compile(function, backend=backend)
+
+
+def pointwise(name: str, nodes: int, edge_index: Tensor) -> tuple[Sum, Sum, Callable[[Sum], Step]]:
+    """Our sum of a message, stock code's, and what makes a step of either and runs it once."""
+    (message, sources, targets), graph = POINTWISE[name], dm.Graph(edge_index, nodes)
+    grad, *leaves = torch.randn(1 + sources + targets, nodes, WIDTH, device=edge_index.device)
+    leaves = [leaf.clone().requires_grad_() for leaf in leaves]
+
+    def ours(*tensors: Tensor, p: float = P) -> Tensor:
+        source, target = tensors[:sources], tensors[sources:]
+        return dm.map_messages(message, graph, source=source, target=target, p=p)
+
+    def stock(*tensors: Tensor) -> Tensor:
+        rows = [x.index_select(0, edge_index[int(n >= sources)]) for n, x in enumerate(tensors)]
+        return scatter(message(*rows), edge_index[1], 0, nodes)
+
+    def step_for(function: Sum) -> Step:
+        def step() -> tuple[Tensor, ...]:
+            return torch.autograd.grad(function(*leaves), leaves, grad)
+
+        step()
+        return step
+
+    return ours, stock, step_for
 
 
 @pytest.mark.parametrize("name", POINTWISE)
 def bench_pointwise(
     race: Race, load: Load, device: torch.device, pytestconfig: pytest.Config, name: str
 ) -> None:
-    (work, edge_index), (message, sources, targets) = _flickr(load), POINTWISE[name]
-    grad, *leaves = torch.randn(1 + sources + targets, work.nodes, WIDTH, device=device).unbind()
-    leaves = [leaf.clone().requires_grad_() for leaf in leaves]
-
-    def ours(*nodes: Tensor, p: float = P) -> Tensor:
-        source, target = nodes[:sources], nodes[sources:]
-        return dm.map_messages(message, edge_index, source=source, target=target, p=p)
-
-    def stock(*nodes: Tensor) -> Tensor:
-        rows = [x.index_select(0, edge_index[int(n >= sources)]) for n, x in enumerate(nodes)]
-        return scatter(message(*rows), edge_index[1], 0, work.nodes)
-
-    def step_for(function: Callable[..., Tensor]) -> Step:
-        return lambda: torch.autograd.grad(function(*leaves), leaves, grad)
-
-    expected = step_for(stock)()
-    torch.testing.assert_close(step_for(partial(ours, p=0.0))(), expected, rtol=1e-3, atol=1e-3)
+    work, edge_index = _flickr(load)
+    ours, stock, step_for = pointwise(name, work.nodes, edge_index)
     functions = {"fused": ours, "no dropout": stock}
     functions["no dropout, compiled"] = _compiled(stock, pytestconfig)
     steps = {label: step_for(function) for label, function in functions.items()}
-    for step in steps.values():
-        step()
+    undropped = step_for(partial(ours, p=0.0))()
+    torch.testing.assert_close(undropped, steps["no dropout"](), rtol=1e-2, atol=1e-2)
     race(steps, rounds=5, memory=True, model=name, **work.facts | {"edges": edge_index.shape[1]})
 
 

@@ -75,7 +75,14 @@ def plan(out: Path, data_dir: Path | None, rehearse: bool) -> list[list[Stage]]:
     for tool in ("memcheck", "racecheck"):
         sanitiser = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
         sanitiser += ["--report-api-errors=no"]  # a failed launch raises in the test
-        for kernel in ("gather_reduce", "merge_hubs", "edge_dot", "generated", "merge_pieces"):
+        for kernel in (
+            "gather_reduce",
+            "merge_hubs",
+            "edge_dot",
+            "generated",
+            "merge_pieces",
+            "blank_empty_rows",
+        ):
             sanitiser += ["--kernel-name", f"kns={kernel}_kernel"]
         command = (
             [*PYTEST, *_SMALL_CASE]

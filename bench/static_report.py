@@ -220,7 +220,8 @@ def report_triton(arch: Arch, folder: Path) -> tuple[list[Row], list[str]]:
         for dtype in DTYPES:
             kernels = list(triton_kernels(arch, name, dtype, folder))
             taken = STRIP * Triton().in_flight if name in KERNELS else COLUMNS
-            rows.append(describe(backend, arch, name, dtype, kernels[0], taken))
+            first = next(k for k in kernels if not k.name.startswith("blank"))
+            rows.append(describe(backend, arch, name, dtype, first, taken))
             problems += spilling(kernels, f"{backend} {arch_name(arch)} {name} {dtype}")
     return rows, problems
 

@@ -25,7 +25,7 @@ from .values import Limits
 
 LEAST_EDGES = 4097
 """A smaller graph on the CPU does not wait for a compiler."""
-GPU_LIMITS = Limits(narrow=8, weight_bytes=0, columns=4096, orders_sums=False, scatters=False)
+GPU_LIMITS = Limits(narrow=8, weight_bytes=0, columns=4096, orders_sums=False, has_rounds=False)
 _SMALL = "its graph is too small to wait for a compiler"
 
 Signature = tuple[Typed | None, ...]
@@ -70,7 +70,7 @@ def _build(
 ) -> Runner | str:
     try:
         planned = _schedule(job, inputs, numbers, device, emitter.limits)
-        kernels = [s for own in planned.passes for s in own.stages if isinstance(s, Kernel)]
+        kernels = planned.kernels()
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             compiled = dict(
                 zip(map(id, kernels), threads.map(emitter.compile, kernels), strict=True)

@@ -265,6 +265,11 @@ class _Writer:
         own = ", ".join(f"chunk.row<{size}>({a}, {b}, {array.kind}[slot + e])" for a, b in pairs)
         whole = ", ".join(f"{a} + int64_t{{chunk.resumed}} * {size}" for a, _ in pairs)
         piece = ", ".join(f"{b} + chunk.number * {size}" for _, b in pairs)
+        if self.kernel.fills(sink):
+            begin = [
+                f"begin_rows<{size}>({a}, launch, {array.kind}, slot, count);" for a, _ in pairs
+            ]
+            self.stages[True].insert(0, begin)  # early, so that the lines arrive meanwhile
         if how not in EXTREMA:
             self.merges.append(f"merge_sum<{held}, {size}>({whole}, {piece});")
             return _each_edge([f"add<{held}, {size}>({own}, {given});"])

@@ -12,12 +12,14 @@ from .launch import Arrays, Chunking, Compiled, Stretch, viewed
 from .schedule import Kernel, scattered, staged_of
 from .values import Limits
 
-LIMITS = Limits(narrow=2, weight_bytes=512 << 10, columns=1 << 14, orders_sums=True, scatters=True)
+LIMITS = Limits(
+    narrow=2, weight_bytes=512 << 10, columns=1 << 14, orders_sums=True, has_rounds=True
+)
 """A matrix of that size stays in the second cache beside a block of edges."""
 CHUNKING = Chunking(cpp.BLOCK_SLOTS, least_slots=1024, least_chunks=32, most_bytes=2 << 20)
 
 _ROUND_CHUNKS = 8  # for each thread
-_LAUNCH = struct.Struct("6P5qPq")  # template.h's Launch
+_LAUNCH = struct.Struct("6P7qPq")  # template.h's Launch
 
 
 def compile_kernel(kernel: Kernel, library: CpuLibrary) -> Compiled:
@@ -42,6 +44,7 @@ def compile_kernel(kernel: Kernel, library: CpuLibrary) -> Compiled:
         launch = _LAUNCH.pack(
             *(entries.buffer_info()[0] for entries in lists),
             *(library.address(arrays[name]) for name in ("source", "target", "position")),
+            *(len(arrays["position"]), len(arrays["ptr"]) - 1),
             *(stretch.first, stretch.end, stretch.chunk_slots, stretch.chunk_rows, chunks),
             *(library.parallel, threads),
         )

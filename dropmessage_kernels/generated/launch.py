@@ -10,7 +10,7 @@ from torch import Tensor
 from ..graph.planner import expand_rows
 from ..graph.streams import is_capturing
 from ..library import empty
-from .job import NO_WINNER, Job, Run, Tensors
+from .job import Job, Run, Tensors
 from .schedule import (
     FAULTS,
     Kernel,
@@ -19,6 +19,7 @@ from .schedule import (
     Product,
     Schedule,
     Sink,
+    blank_of,
     companions,
     piece_of,
     result_array,
@@ -74,11 +75,12 @@ def viewed(tensor: Tensor, view: Strided) -> Tensor:
     return tensor.as_strided(view.shape, view.strides, offset).to(view.dtype)
 
 
+def _room(like: Tensor, array: Array, rows: int) -> Tensor:
+    return empty(like, (rows, array.size), array.dtype)
+
+
 def _blank(like: Tensor, array: Array, rows: int) -> Tensor:
-    tensor = empty(like, (rows, array.size), array.dtype)
-    if array.kind in ("edge", "tile"):
-        return tensor
-    return tensor.zero_() if array.dtype.is_floating_point else tensor.fill_(NO_WINNER)
+    return _room(like, array, rows).fill_(blank_of(array))
 
 
 def _slots(run: Run, by: str, kernels: list[Kernel]) -> tuple[Arrays, list[int]]:
@@ -86,6 +88,7 @@ def _slots(run: Run, by: str, kernels: list[Kernel]) -> tuple[Arrays, list[int]]
     edges, is_turned, csr = run.plan.edges, by == "source", run.direction(by).csr
     rows = csr.fence.keep(csr.rows_of_slots, None, expand_rows, csr.ptr, csr.slots)
     arrays = {by: rows, "target" if is_turned else "source": csr.index, "position": csr.position}
+    arrays["ptr"] = csr.ptr
     read = {array.name for kernel in kernels for array in kernel.loads.values()}
     flags = []
     for end, (low, high) in ID_ARRAYS.items():
@@ -100,6 +103,7 @@ def _tile_arrays(stage: Kernel | Product | Outer) -> tuple[list[Array], list[Arr
     """Those that it reads, and those that it writes."""
     if isinstance(stage, Kernel):
         read, written = list(stage.loads.values()), [sink.array for sink in stage.sinks]
+        read = [array._replace(kind="tile") for array in read] if stage.sums_a_tile else read
     elif isinstance(stage, Outer):
         read, written = [stage.left, stage.right], []
     else:
@@ -114,6 +118,12 @@ class Runner:
         self.job, self.schedule, self.chunking = job, schedule, chunking
         self.compiled = compiled  # by the id of a Kernel
         self._lives = [self._tile_lives(own) for own in schedule.passes]
+        self._filled = {
+            array
+            for kernel in schedule.kernels()
+            for sink in filter(kernel.fills, kernel.sinks)
+            for array in companions(sink)
+        }
 
     @staticmethod
     def _tile_lives(own: Pass) -> tuple[list[tuple[list[Array], list[Array]]], int]:
@@ -134,11 +144,15 @@ class Runner:
         kernels = [stage for stage in stages if isinstance(stage, Kernel)]
         slots, flags = _slots(run, by, kernels)
         own, like, count = arrays | slots, slots[by], run.plan.positions
-        tile = -(-count // -(-count // max(tile_bytes // held, 1))) if held else count
+        tile, by_source = min(max(tile_bytes // held, 1), count) if held else count, {}
+        if any(kernel.sums_a_tile for kernel in kernels):
+            size = (
+                1 << (tile - 1 if tile == count else tile // 2).bit_length()
+            )  # few, to keep sorts
+            sources, places = run.direction(by).csr.sort_tiles(size)
+            tile, by_source = min(size, count), {"source": sources, "position": places}
         sinks = [(k, sink) for k in kernels for sink in k.sinks]
-        pieces = [
-            piece_of(a) for _, sink in sinks if sink.array.kind == by for a in companions(sink)
-        ]
+        pieces = [piece_of(a) for k, s in sinks if s.array.kind == k.by for a in companions(s)]
         totals = {
             s.array: self.compiled[id(k)].chunks_per_total
             for k, s in sinks
@@ -158,9 +172,11 @@ class Runner:
             end = min(first + tile, count)
             stretch = Stretch(first, end, chunk_slots, chunks, self.schedule.reals, integers)
             for stage, (started, ended) in zip(stages, lives, strict=True):
-                own |= {array.name: _blank(like, array, end - first) for array in started}
+                own |= {array.name: _room(like, array, end - first) for array in started}
                 if isinstance(stage, Kernel):
-                    self.compiled[id(stage)].run(own, stretch)
+                    given = own | by_source if stage.sums_a_tile else own
+                    self.compiled[id(stage)].run(given, stretch)
+                    del given
                 else:
                     _multiply(stage, own)
                 for array in ended:
@@ -175,7 +191,8 @@ class Runner:
         for array in self.schedule.arrays:
             if array.kind != "chunk":
                 rows = {"source": plan.sources, "target": plan.targets, "edge": plan.positions}
-                arrays[array.name] = _blank(like, array, rows[array.kind])
+                make = _room if array.kind == "edge" or array in self._filled else _blank
+                arrays[array.name] = make(like, array, rows[array.kind])
         with torch.autocast(like.device.type, enabled=False):
             for number in range(len(self.schedule.passes)):
                 self._take_pass(number, run, arrays, tile_bytes)

@@ -25,7 +25,8 @@ RULES: dict[object, Rule] = {}
 
 _SMALL_INTEGERS = (torch.int16, torch.int8, torch.uint8)
 _MOST_FACTORS = 16
-_MOST_TABLE_ROWS = 1024
+_MOST_TABLE_ROWS = 1024  # its gradient is a product with one-hot rows
+_MOST_TABLE_VALUES = 1 << 24  # a trace keeps the place of each
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -267,8 +268,8 @@ def _embedding(t: "Tracer", out: Tensor, table: Tensor, index: Tensor, *_: objec
     layout = strides_of(places)
     if rows.op != "load" or rows.varies or layout is None or np.any(np.diff(places[0]) != 1):
         raise UnsupportedError("it looks up rows in a table that it has computed or transposed")
-    if len(table) > _MOST_TABLE_ROWS:
-        raise UnsupportedError(f"it looks up rows in a table of over {_MOST_TABLE_ROWS}")
+    if rows.size > _MOST_TABLE_VALUES:
+        raise UnsupportedError(f"it looks up rows in a table of over {_MOST_TABLE_VALUES} values")
     fits = t.apply("and", t.apply("ge", entries, 0), t.apply("lt", entries, len(table)))
     safe = t.cast(t.apply("where", fits, entries, 0), torch.int32)
     t.faults.append(t.cast(t.apply("not", fits), torch.float32))
@@ -285,6 +286,8 @@ def _embedding_backward(
     """The product of one-hot rows with the gradient, which needs no atomics."""
     if scaled:
         raise UnsupportedError("it scales a table's gradient by frequency")
+    if rows > _MOST_TABLE_ROWS:
+        raise UnsupportedError(f"it learns a table of over {_MOST_TABLE_ROWS} rows")
     row, entry = np.indices((rows, index.numel()))
     row_of = t.move([t.make("iota", (), rows, torch.int32)], row)
     entry_of = t.move([t.operand(index, index.shape, torch.int32)], entry)

@@ -2,7 +2,8 @@
 
 A pass walks the edges in the order of their targets or of their sources. It reduces only by that
 end, so it needs no atomics, and each pass computes what it needs again. Where that would be dear,
-the CPU's pass by target also stages rows for the sources: see template.h.
+the pass by target also stores its rows for the sources, which are then added in order: on the CPU
+after each round of template.h, and on a GPU by a kernel that walks the tile by source.
 """
 
 import math
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from ..backends.interface import real_dtype
-from .job import EXTREMA, Typed, UnsupportedError
+from .job import EXTREMA, NO_WINNER, Typed, UnsupportedError
 from .products import Factors, behind, transposed
 from .tracing import Trace, Tracer
 from .values import Array, Limits, Strided, Value, View, ancestry, strides_of
@@ -38,6 +39,13 @@ class Kernel(NamedTuple):
     sinks: list[Sink]
     values: list[Value]  # args first
     loads: dict[Value, Array]  # those that it reads, and does not compute
+    sums_a_tile: bool = (
+        False  # by source, onto the earlier tiles'. Its "edge" arrays are the tile's.
+    )
+
+    def fills(self, sink: Sink) -> bool:
+        """Whether it writes every row of a sink's arrays, so that they need not start blank."""
+        return sink.array.kind == self.by and not self.sums_a_tile
 
 
 class Product(NamedTuple):
@@ -73,7 +81,11 @@ class Schedule(NamedTuple):
     reals: list[float]
     present: list[bool]  # for each result
 
+    def kernels(self) -> list[Kernel]:
+        return [stage for own in self.passes for stage in own.stages if isinstance(stage, Kernel)]
 
+
+_ACROSS = ("target", "source")  # a pass's end, and a sink's
 _SCATTER_COST = 32  # of one element, in the multiplications of a matrix product
 FAULTS = Array("faults", "chunk", 1, torch.float32)
 
@@ -91,6 +103,11 @@ def companions(sink: Sink) -> list[Array]:
     return [array, *(array._replace(name=f"{array.name}_{n}", dtype=t.dtype) for n, t in named)]
 
 
+def blank_of(array: Array) -> int:
+    """What a row without edges holds."""
+    return 0 if array.dtype.is_floating_point else NO_WINNER
+
+
 def piece_of(array: Array) -> Array:
     """Takes the first edges of each chunk, if their row began in an earlier one."""
     return array._replace(name=f"{array.name}_piece", kind="chunk")
@@ -98,7 +115,7 @@ def piece_of(array: Array) -> Array:
 
 def scattered(kernel: Kernel) -> list[Sink]:
     """Its sums by the other end."""
-    return [sink for sink in kernel.sinks if (kernel.by, sink.array.kind) == ("target", "source")]
+    return [sink for sink in kernel.sinks if (kernel.by, sink.array.kind) == _ACROSS]
 
 
 def staged_of(array: Array) -> Array:
@@ -186,13 +203,17 @@ def _cut(by: str, sinks: list[Sink], limits: Limits) -> Pass:
             and sink.array.size * sink.array.dtype.itemsize > limits.weight_bytes
         ]
         products = [value for value in level if limits.is_cut(value) and level[value] == depth + 1]
+        later = [s for s in own if (by, s.array.kind) == _ACROSS and not limits.has_rounds]
         operands = [(value, sink.dtype) for sink in outers for value in sink.values]
+        operands += [(sink.values[0], sink.array.dtype) for sink in later]
         operands += [(value.args[0], value.detail.weight.dtype) for value in products]
         arrays = {pair: _tile_array(*pair) for pair in operands}
         stores = [Sink("store", a, (v,)) for (v, _), a in arrays.items() if stored.get(v) != a]
-        if inside := [*(sink for sink in own if sink not in outers), *stores]:
+        if inside := [*(sink for sink in own if sink not in outers + later), *stores]:
             stages.append(_kernel(by, inside, stored, limits))
         stored = stored | {value: array for (value, _), array in arrays.items()}
+        if later:
+            stages.append(_tile_by_source(later))
         for sink in outers:
             left, right = (arrays[value, sink.dtype] for value in sink.values)
             stages.append(Outer(left, right, sink.array, sink.rows))
@@ -201,6 +222,17 @@ def _cut(by: str, sinks: list[Sink], limits: Limits) -> Pass:
             stored[value] = _tile_array(value, weight.dtype)
             stages.append(Product(arrays[value.args[0], weight.dtype], stored[value], weight, bias))
     return Pass(by, stages)
+
+
+def _tile_by_source(sinks: list[Sink]) -> Kernel:
+    loads, own = {}, []
+    for sink in sinks:
+        (value,) = sink.values
+        array = _tile_array(value, sink.array.dtype)._replace(kind="edge")
+        load = Value("load", (), value.size, value.dtype, array, True, value.number)
+        loads[load] = array
+        own.append(sink._replace(values=(load,)))
+    return Kernel("source", own, list(loads), loads, sums_a_tile=True)
 
 
 def _tile_array(value: Value, dtype: torch.dtype) -> Array:
@@ -234,7 +266,7 @@ def schedule(trace: Trace, results: Sequence[Typed], limits: Limits) -> Schedule
         sinks.append(Sink("sum", FAULTS, (tracer.reduce("sum", View.of(faults, [-1]), [0]),)))
     ends = [end for end in ("target", "source") if any(s.array.kind == end for s in sinks)]
     first = ends[0] if ends else "target"
-    ends = [first] if limits.scatters and _pays_to_scatter(sinks) else ends
+    ends = [first] if _pays_to_scatter(sinks) else ends
     by_end: dict[str, list[Sink]] = {}
     for sink in sinks:
         by_end.setdefault(sink.array.kind if sink.array.kind in ends else first, []).append(sink)

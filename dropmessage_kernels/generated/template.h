@@ -16,6 +16,7 @@ struct Launch {
   const double* reals;
   const int64_t* integers;
   const int32_t *source, *target, *position;  // of each slot
+  int64_t slots, rows;                        // of the whole graph
   int64_t first, end, chunk_slots;
   int64_t chunk_rows;    // of the arrays by chunk, which the chunks take in turn
   int64_t round_chunks;  // no more than that
@@ -66,6 +67,15 @@ INLINE void add(T* to, const From* from) {
   for_vectors<N, kWidest<T>>([&](int c, auto lanes) LAMBDA {
     store(to + c, load<T, lanes>(to + c) + load<T, lanes>(from + c));
   });
+}
+
+// Blanks the rows that begin in some slots, and the empty ones before them or at the graph's end.
+// A blank is 0, or a winner of -1.
+template <int N, class T>
+INLINE void begin_rows(T* whole, const Launch& launch, const int32_t* rows, int64_t slot, int count) {
+  const int64_t first = slot ? rows[slot - 1] + 1 : 0;
+  const int64_t end = slot + count < launch.slots ? rows[slot + count - 1] + 1 : launch.rows;
+  __builtin_memset(whole + first * N, -std::is_integral_v<T>, (end - first) * N * sizeof(T));
 }
 
 // Leaves the piece blank for the next chunk.

@@ -18,8 +18,8 @@ from ..backends.triton import INTERPRETED, Triton
 from .job import EXTREMA, NO_WINNER
 from .launch import Arrays, Chunking, Compiled, Stretch
 from .moves import Copy, copies_of
-from .schedule import Kernel, Sink, companions, piece_of
-from .triton_template import NAMES, merge_pieces_kernel
+from .schedule import Kernel, Sink, blank_of, companions, piece_of
+from .triton_template import NAMES, blank_empty_rows_kernel, merge_pieces_kernel
 from .values import COMPARISONS, FUNCTIONS, Array, Value
 
 CHUNKING = Chunking(1, least_slots=4 if INTERPRETED else 16, least_chunks=4096, most_bytes=16 << 20)
@@ -47,7 +47,7 @@ _INDEX = {"source": "source", "target": "target", "edge": "position"}
 _WARP, _WARPS, _MOST_WARPS = 32, 4, 16
 COLUMNS = 4
 """Of the widest value, for each thread. With more, half precision would get a layout of its own."""
-_MERGED_COLUMNS = 128
+_MERGED_COLUMNS, _BLANKED_ROWS = 128, 32
 _MOST_REGISTERS, _BLOCK_REGISTERS = 255, 65536
 _padded = triton.next_power_of_2
 
@@ -231,8 +231,11 @@ class _Writer:
         else:
             body.append(f"{total} += {given}")
         for name, whole in zip(own, companions(sink), strict=False):
-            for to, when in ((whole, "ends_row"), (piece_of(whole), "ends_piece")):
-                body.append(f"tl.store({self.row(to)} + {column}, {name}, {when} & {inside})")
+            to, when = f"{self.row(whole)} + {column}", f"ends_row & {inside}"
+            earlier = f" + tl.load({to}, {when})" * self.kernel.sums_a_tile
+            body.append(f"tl.store({to}, {name}{earlier}, {when})")
+            to = f"{self.row(piece_of(whole))} + {column}"
+            body.append(f"tl.store({to}, {name}, ends_piece & {inside})")
         name, blank = (winner, NO_WINNER) if how in EXTREMA else (total, 0)
         body.append(f"{name} = tl.where(is_last, {blank}, {name})")
 
@@ -295,6 +298,7 @@ def compile_kernel(kernel: Kernel, backend: Triton) -> Compiled:
     function = _function_of(source.text)
     by_row = [sink for sink in kernel.sinks if sink.array.kind == kernel.by]
     merged = [(s, [a.name for own in companions(s) for a in (own, piece_of(own))]) for s in by_row]
+    filled = [array for sink in filter(kernel.fills, by_row) for array in companions(sink)]
     warps = max(source.warps * _WARP // backend.target.warp_size, 1)
 
     # A value must be the same in every kernel that computes it, so nothing is contracted.
@@ -309,6 +313,13 @@ def compile_kernel(kernel: Kernel, backend: Triton) -> Compiled:
             (stretch.reals if value.dtype.is_floating_point else stretch.integers)[value.detail]
             for value in source.numbers
         ]
+        for array in filled if stretch.first == 0 else ():
+            out = arrays[array.name]
+            grid = (triton.cdiv(len(out), _BLANKED_ROWS), triton.cdiv(array.size, _MERGED_COLUMNS))
+            sizes = {"ROWS": _BLANKED_ROWS, "COLUMNS": _MERGED_COLUMNS, "BLANK": blank_of(array)}
+            backend.start(
+                blank_empty_rows_kernel, rows.device, grid, (arrays["ptr"], out, *out.shape), sizes
+            )
         arguments = (*(arrays[name] for name in source.arrays), *slots, *numbers)
         backend.start(
             function, rows.device, (triton.cdiv(chunks, source.chunks),), arguments, options

@@ -1,4 +1,4 @@
-"""What generated Triton kernels call, and the kernel that merges their pieces."""
+"""What generated Triton kernels call, and the kernels that run before and after one."""
 
 from collections.abc import Callable
 
@@ -54,6 +54,18 @@ def keep_extremum(
     stays = (winner >= 0) & (loses | (best != best))
     ties = tl.where(stays, ties + tl.where(value == best, count, 0), count)
     return tl.where(stays, best, value), tl.where(stays, winner, position), ties
+
+
+@triton.jit(do_not_specialize=["rows", "size"])
+def blank_empty_rows_kernel(
+    ptr: tl.tensor, out: tl.tensor, rows: tl.int32, size: tl.int32,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLANK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A generated kernel writes all the others."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_empty = tl.load(ptr + row, row < rows, 0) == tl.load(ptr + row + 1, row < rows, 1)
+    tl.store(out + row * size + column, BLANK, is_empty & (column < size))
 
 
 @triton.jit(do_not_specialize=["first", "end", "chunk_slots", "size"])

@@ -57,7 +57,7 @@ class Limits(NamedTuple):
     weight_bytes: int  # a product with a matrix up to this size stays inside a kernel
     columns: int  # of one value
     orders_sums: bool  # every kernel adds up a row's columns in the same order
-    scatters: bool  # a pass by target can also sum by source
+    has_rounds: bool  # so that one kernel can sum by both ends
 
     def is_cut(self, value: "Value") -> bool:
         """Whether it is a product that stays torch's."""

@@ -53,6 +53,7 @@ class Csr:
         self.work_lists: dict[int, WorkList] = {}
         self.row_order = RowOrder()
         self.rows_of_slots: dict[None, Tensor] = {}  # int32 [slots], once a kernel has needed it
+        self.sorted_tiles: dict[int, tuple[Tensor, Tensor]] = {}  # by their size
         self._source_ids: dict[bool, Ids] = {}
 
     def degree(self) -> Tensor:
@@ -69,6 +70,16 @@ class Csr:
         self.measure_longest()
         arguments = (self.ptr, self.slots, self.longest, hub_edges, self.count)
         return self.fence.keep(self.work_lists, hub_edges, list_work, *arguments)
+
+    def sort_tiles(self, size: int) -> tuple[Tensor, Tensor]:
+        """Each stretch of so many slots by its index: that, and each one's place in its stretch."""
+
+        def sort() -> tuple[Tensor, Tensor]:
+            tile = torch.arange(self.slots, device=self.index.device) // size
+            order = (tile * self.nodes + self.index).argsort(stable=True)
+            return self.index[order], (order % size).int()
+
+        return self.fence.keep(self.sorted_tiles, size, sort)
 
     def source_ids(self, transposed: bool, table: Tensor | None) -> Ids:
         """The id of each slot's source. `table` holds the sources' ids, if they have any."""

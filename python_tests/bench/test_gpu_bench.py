@@ -151,7 +151,7 @@ def test_the_static_report_reaches_each_kernel_that_it_names(monkeypatch):
         )
         run = functools.partial(static_report.forward_and_backward, name, "float32")
         static_report.compile_triton(static_report.Compiler(), run)
-        return launches[0].fn.__name__
+        return next(name for k in launches if not (name := k.fn.__name__).startswith("blank"))
 
     for name, cuda_name in static_report.KERNELS.items():
         assert first_launch(name) == cuda_name.partition("<")[0]

@@ -1,7 +1,8 @@
 """A device that calls itself cuda:0, for a torch without CUDA whose hooks.cpp has been loaded.
 
-Its tensors hold host data, refuse to mix with the host's, and follow CUDA's autocast. Our ops run
-on the CPU back end. `EVENTS` has what would have waited, been read back or been recorded.
+Its tensors hold host data, refuse to mix with the host's, and follow CUDA's autocast. Planner,
+tiles and schedules see the device, and only the last call into C gets host memory. `EVENTS` has
+what would have waited, been read back or been recorded, and ledger.py counts the work.
 """
 
 import contextlib
@@ -12,9 +13,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from dropmessage_kernels import backends, torch_internals
+from dropmessage_kernels.generated import cpu
 from dropmessage_kernels.lazy import rules
 
+from . import kernels, ledger
+
 DEVICE, EVENTS, CURRENT = torch.device("cuda", 0), [], SimpleNamespace(stream=0)
+_KERNELS = kernels.Kernels()
 _READS = ("_local_scalar_dense", "nonzero", "equal")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
@@ -26,6 +32,7 @@ class OnCard(torch.Tensor):
         layout = host.shape, host.stride(), host.storage_offset()
         self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=host.dtype, device=DEVICE)
         self.host = host
+        ledger.allocate(host)
         return self
 
     @classmethod
@@ -37,10 +44,14 @@ class OnCard(torch.Tensor):
 
     def tolist(self):
         EVENTS.append(("read", CURRENT.stream))
+        ledger.wait("tolist")
         return self.host.tolist()
 
     def data_ptr(self):
         return self.host.data_ptr()
+
+    def untyped_storage(self):
+        return self.host.untyped_storage()
 
     def record_stream(self, stream):
         EVENTS.append(("recorded", stream.cuda_stream, id(self)))
@@ -78,9 +89,9 @@ def _on_host(op, args, kwargs):
     if involved:
         _check_devices(op, args, tensors)
     owners = {id(getattr(t, "host", t)): t for t in tensors} if op._schema.is_mutable else {}
-    args, kwargs = tree_map(lambda t: getattr(t, "host", t), (args, dict(kwargs)))
+    own, named = tree_map(lambda t: getattr(t, "host", t), (args, dict(kwargs)))
     with torch.no_grad():
-        out = op(*args, **kwargs | ({"device": torch.device("cpu")} if asked and stays else {}))
+        out = op(*own, **named | ({"device": torch.device("cpu")} if asked and stays else {}))
 
     def back(value):
         if not isinstance(value, torch.Tensor):
@@ -90,7 +101,10 @@ def _on_host(op, args, kwargs):
             owner.data = OnCard(value)
         return owner if owner is not None else OnCard(value) if stays else value
 
-    return tree_map(back, out)
+    out = tree_map(back, out)
+    made = [t for t in tree_leaves(out) if isinstance(t, torch.Tensor)]
+    ledger.enter(op, args, kwargs, tensors, made)
+    return out
 
 
 class _Factories(TorchDispatchMode):
@@ -109,6 +123,17 @@ def _stream(*_):
 
 def on_stream(number):
     return mock.patch.object(CURRENT, "stream", number)
+
+
+@contextlib.contextmanager
+def _as_plain_tensors():
+    """Modules hold `is_eager` by name, so its code is what has to change."""
+    code = torch_internals.is_eager.__code__
+    torch_internals.is_eager.__code__ = (lambda *values: True).__code__
+    try:
+        yield
+    finally:
+        torch_internals.is_eager.__code__ = code
 
 
 @contextlib.contextmanager
@@ -131,6 +156,9 @@ def card():
     def new_tensor(data, device="cpu", **options):
         return tensor(data, **options).to(device or "cpu")
 
+    def tensor_like(like, data, **options):
+        return new_tensor(data, **{"dtype": like.dtype, "device": like.device} | options)
+
     idle = ("_lazy_init", "set_device", "synchronize", "current_device", "memory_allocated")
     idle += ("max_memory_allocated", "reset_peak_memory_stats", "is_current_stream_capturing")
     own = {"current_stream": _stream, "default_generators": (torch.Generator(),)}
@@ -139,6 +167,10 @@ def card():
         mock.patch.multiple(torch.cuda, **dict.fromkeys(idle, zero), **own),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", raw_stream, create=True),
         mock.patch.object(torch, "tensor", new_tensor),
+        mock.patch.object(torch.Tensor, "new_tensor", tensor_like),
+        mock.patch.dict(backends.LOADERS, dict.fromkeys(("cuda", "triton"), lambda _: _KERNELS)),
+        mock.patch.object(cpu, "compile_kernel", kernels.compile_kernel),
+        _as_plain_tensors(),
         mock.patch.object(torch.autocast, "__init__", autocast),
         mock.patch.object(rules, "_ORDINARY", (*rules._ORDINARY, OnCard)),
         torch.autograd.set_multithreading_enabled(False),

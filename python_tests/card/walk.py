@@ -16,6 +16,7 @@ from dropmessage_kernels.train.model.adjacency import Adjacency
 
 from ..nn import zoo
 from ..nn.test_zoo import run
+from . import ledger
 from .stand_in import EVENTS, card, on_stream
 
 EDGES = torch.randint(20, (2, 100), generator=torch.Generator().manual_seed(0))
@@ -67,6 +68,85 @@ def test_every_layer(name):
         with card():
             found = moved(run(layer.to("cuda"), moved(inputs)), "cpu")
     assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+NODES, WIDTH = 500, 32
+MANY = torch.randint(NODES, (2, 6000), generator=torch.Generator().manual_seed(0))
+MANY[1, :3000] = 0  # a hub beyond one tile
+
+
+class Typed(pyg.MessagePassing):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(4, WIDTH))
+
+    def forward(self, x, edge_index, kind):
+        return self.propagate(edge_index, x=x, kind=kind)
+
+    def message(self, x_j, kind):
+        return x_j * self.table[kind]
+
+
+class Gated(pyg.MessagePassing):
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=x, gate=x[:, :1].sigmoid())
+
+    def message(self, x_j, gate_i):
+        return x_j * gate_i
+
+
+PROMISED = {
+    "pointwise": lambda: pyg.CGConv(WIDTH),
+    "two norms": lambda: pyg.EdgeConv(pyg.MLP([2 * WIDTH, WIDTH, WIDTH, WIDTH])),
+    "a gate of the target": Gated,
+    "shared ties": lambda: pyg.SAGEConv(WIDTH, WIDTH, "max"),
+    "relations": lambda: pyg.RGCNConv(WIDTH, WIDTH, 4),
+    "a table": Typed,
+}
+
+
+@pytest.mark.parametrize("tile_edges", [2048, 8192])
+@pytest.mark.parametrize("name", PROMISED)
+def test_a_step_on_a_prepared_graph(name, tile_edges, monkeypatch):
+    """It neither waits nor sorts, has no atomics, and holds no more memory than stock's."""
+    monkeypatch.undo()  # filling fresh tensors with NaN would count
+    stock = PROMISED[name]()
+    ours = dm.convert(copy.deepcopy(stock), 0.2 * (name != "shared ties"), verbose=False)
+    with card(), dm.set_tile_bytes(tile_edges * WIDTH * 4):
+        x, edges = moved((torch.randn(NODES, WIDTH, requires_grad=True), MANY))
+        others = [edges[0] % 4] * (name in ("relations", "a table"))
+
+        def count(layer, graph):
+            layer = layer.to("cuda")
+            layer(x, graph, *others).sum().backward()
+            return ledger.count(lambda: layer(x, graph, *others).sum().backward())
+
+        own, theirs = count(ours, dm.Graph(edges, NODES).prepare()), count(stock, edges)
+    assert theirs.atomics
+    assert not own.atomics
+    assert "sort" not in own.launches
+    assert not own.waits or name == "a table"  # whose indices are checked
+    assert own.peak <= theirs.peak
+    assert own.moved < theirs.moved * (0.5 if name == "pointwise" else 2)
+
+
+def test_a_built_matrix_borrows_its_graphs_sort():
+    with card(), pytest.warns(RuntimeWarning, match="builds"):  # noqa: PT031
+        x, graph = torch.ones(20, 16).to("cuda"), dm.Graph(EDGES.to("cuda"), 20).prepare()
+        counted = ledger.count(lambda: dm.map_messages(lambda j: j.flip(0), graph, source=x))
+    assert not counted.waits
+    assert "sort" not in counted.launches
+
+
+def test_edge_types_that_change_unseen_spoil_the_result():
+    layer = dm.nn.RGCNConv(4, 4, 2)
+    with card():
+        x, kind = torch.ones(20, 4).to("cuda"), (EDGES[0] % 2).to("cuda")
+        layer, graph = layer.to("cuda"), dm.Graph(EDGES.to("cuda"), 20)
+        before = layer(x, graph, kind)
+        kind.host.numpy()[:50] = 0
+        assert layer(x, graph, kind).isnan().all()
+        assert (layer(x, graph, kind.clone()) - before).abs().max() > 0
 
 
 USES = {

@@ -1,5 +1,6 @@
 """Generated kernels against torch's tiles on the reference back end, and against the matrix."""
 
+import functools
 import json
 import random
 
@@ -15,6 +16,7 @@ from dropmessage_kernels.ops.rowwise import OPERATIONS
 
 from .. import oracle
 from ..conftest import Target, usable
+from ..lazy import test_random_messages as properties
 
 pytestmark = [
     pytest.mark.filterwarnings("error:a message runs in torch's tiles"),
@@ -126,6 +128,20 @@ def test_random_messages(monkeypatch, target, seed):
     check(monkeypatch, target, body, SINKS[seed % 4], MASKS[seed % 4])
 
 
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.parametrize(("seed", "precision"), list(enumerate(properties.PRECISIONS, 21)))
+def test_a_converted_layer_keeps_what_stock_keeps(monkeypatch, backend, seed, precision):
+    """The record's own property tests have graphs too small for a compiler."""
+    usable(Target(backend, "cpu"))
+    monkeypatch.setattr(dm, "convert", functools.partial(dm.convert, backend=backend))
+    properties.test_it_keeps_what_stock_keeps(seed, precision)
+
+
+@pytest.mark.parametrize("seed", [3, 10])
+def test_its_dropout_has_the_gradient_of_finite_differences(seed):
+    properties.test_with_random_dropout_the_gradient_is_the_finite_difference(seed)
+
+
 def mlp(j, i, e, w, c):
     return F.linear(F.silu(F.linear(j * i + e.norm(dim=1, keepdim=True), w, c)), w)
 
@@ -217,13 +233,21 @@ def test_half_precision_errs_at_most_twice_as_much_as_torch(monkeypatch, target)
         assert (own - true).abs().max() <= 2 * (theirs - true).abs().max()
 
 
-def test_the_thread_count_changes_no_bit(monkeypatch, set_threads):
+@pytest.mark.parametrize("rows", [2, 32])
+def test_the_thread_count_changes_no_bit(monkeypatch, set_threads, rows):
+    """Products pay for staging the sources' rows, here in one round or in several."""
+    chunking = cpu.CHUNKING._replace(least_chunks=rows, most_bytes=0)
+    monkeypatch.setattr(cpu, "CHUNKING", chunking)
+    monkeypatch.setattr(cpu, "_ROUND_CHUNKS", 1)
     (graph, tensors, _), found = case(torch.float32), []
     for threads in (1, 3):
         set_threads(threads)
-        outs = run(monkeypatch, mlp, graph, tensors, "cpu", ["sum"], (0.3, "message"))
-        found.append(derivatives(outs, tensors))
+        with dm.set_tile_bytes(1):
+            outs = run(monkeypatch, mlp, graph, tensors, "cpu", ["sum"], (0.3, "message"))
+            found.append(derivatives(outs, tensors))
     assert_close(*found, rtol=0, atol=0)
+    outs = run(monkeypatch, mlp, graph, tensors, "reference", ["sum"], (0.3, "message"))
+    assert_close(found[0], derivatives(outs, tensors), rtol=1e-4, atol=1e-3)
 
 
 def test_an_index_outside_its_table_raises(monkeypatch):
