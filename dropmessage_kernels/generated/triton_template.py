@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import triton
 import triton.language as tl
+from torch.torch_version import TorchVersion as Version
 from triton.language.extra import libdevice
 
 from ..backends.triton import INTERPRETED
@@ -42,6 +43,13 @@ def square_root(x: tl.tensor) -> tl.tensor:
 def take(x: tl.tensor, index: tl.tensor) -> tl.tensor:
     """The same columns `[1, n]` of each row."""
     return tl.gather(x, tl.broadcast_to(index, (x.shape[0], index.shape[1])), 1)
+
+
+@triton.jit
+def take_flat(x: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Before 3.9, Triton's compiler may abort as it tries to keep a gather within each warp."""
+    places = tl.arange(0, x.shape[0])[:, None] * x.shape[1] + index
+    return tl.reshape(tl.gather(tl.ravel(x), tl.ravel(places), 0), places.shape)
 
 
 @triton.jit
@@ -109,9 +117,7 @@ NAMES = {
     "triton": triton,
     "tl": tl,
     "library": _InterpretedLibrary() if INTERPRETED else libdevice,
-    **{
-        f.__name__: f
-        for f in (divide, store_rounded, to_bfloat16, square_root, take, keep_extremum)
-    },
+    **{f.__name__: f for f in (divide, store_rounded, to_bfloat16, square_root, keep_extremum)},
+    "take": take if Version(triton.__version__) >= Version("3.9") else take_flat,
 }
 """The globals of a generated kernel."""

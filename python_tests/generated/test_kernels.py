@@ -142,6 +142,17 @@ def test_its_dropout_has_the_gradient_of_finite_differences(seed):
     properties.test_with_random_dropout_the_gradient_is_the_finite_difference(seed)
 
 
+def test_the_gather_for_older_tritons(monkeypatch):
+    usable(TRITON)
+    from dropmessage_kernels.generated import triton_template
+
+    def body(j, i, e, w, c):
+        return (heads(j) * (heads(i) * heads(e)).sum(2, True)).flatten(1)
+
+    monkeypatch.setitem(triton_template.NAMES, "take", triton_template.take_flat)
+    check(monkeypatch, TRITON, body)
+
+
 def mlp(j, i, e, w, c):
     return F.linear(F.silu(F.linear(j * i + e.norm(dim=1, keepdim=True), w, c)), w)
 
