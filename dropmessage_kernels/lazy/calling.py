@@ -70,6 +70,7 @@ def enter(session: Session, call: Call, given: list[Tensor]) -> None:
     with session.paused():
         call.start, call.is_lazy = session.tick(), call.is_lazy and not is_transformed()
         session.has_origins = session.has_origins or call.mask_of is not None
+        session.has_origins = session.has_origins or (call.is_optional and not is_traced())
         if not session.calls:
             session.meet(given)
         session.calls.append(call)

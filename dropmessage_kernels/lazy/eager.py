@@ -91,6 +91,10 @@ class Eager(Session):
     def is_view(self, tensor: Tensor, other: Tensor) -> bool:
         return internals.storage_of(tensor) is internals.storage_of(other)
 
+    def origin_of(self, tensor: Tensor) -> Origin:
+        self.has_origins = self.has_origins or bool(self._escapes)
+        return super().origin_of(tensor)
+
     def marked(self, tensor: Tensor) -> Origin | None:
         self._tell_escapes()
         storage = internals.storage_of(tensor)
@@ -100,7 +104,7 @@ class Eager(Session):
         )
 
     def mark(self, tensor: Tensor, origin: Origin) -> None:
-        if (storage := internals.storage_of(tensor)) is not None:
+        if self.has_origins and (storage := internals.storage_of(tensor)) is not None:
             _origins[storage] = origin
 
     def sample(self, index: Tensor | None, table: Tensor) -> Tensor:
@@ -187,7 +191,7 @@ class Eager(Session):
 
     def _build(self, last: Step) -> None:
         """The last resort: builds it and all before it, as the function would have."""
-        held = {step.base().number for step in self._held()}
+        held, self.has_origins = {step.base().number for step in self._held()}, True
 
         def compute(step: Step, value_of: Callable[[Step], Tensor]) -> Tensor:
             if step.rows is not None:

@@ -150,7 +150,7 @@ def follow(session: Session, use: Use) -> object:
         session.built.append(
             Built(count, width, f"it gathers in a way that is not followed at {place}")
         )
-        origin = origin._replace(is_built=True)
+        origin, session.has_origins = origin._replace(is_built=True), True
     result = session.run_real(use)
     for rows in tensors_in(result):
         session.mark(rows, origin)

@@ -1,7 +1,6 @@
 """All that is known while a model, a layer or a message function is followed."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import torch
@@ -33,7 +32,7 @@ class Session(Record):
         self.sets = EdgeSets()
         self.sums: list[Sum] = []
         self.pauses: list[object] = [None]  # who has asked for each; None listens again
-        self.has_origins = True  # those of real tensors are followed
+        self.has_origins = False  # of real tensors: needed for sums, states and built matrices
         self._buffers: list[Tensor] | None = None
         self._last_reason: str | None = None
 
@@ -104,13 +103,8 @@ class Session(Record):
     def resume(self) -> None:
         self.pauses.pop()
 
-    @contextlib.contextmanager
-    def paused(self, is_paused: bool = True) -> Iterator[None]:
-        self.pause(is_paused or None)
-        try:
-            yield
-        finally:
-            self.resume()
+    def paused(self, is_paused: bool = True) -> "_Pause":
+        return _Pause(self, is_paused)
 
     def because(self, use: Use) -> str:
         return f"it calls {use.function.name} on gathered values at {self.frames().line}"
@@ -306,6 +300,22 @@ class Session(Record):
                 found = Sum(self.calls[0].owner)
                 found.way, found.reason = ("built", reason) if reason else (self._way(), KEPT)
                 self.sums += [found] if reason or not self.calls[0].is_by_hand else []
+
+
+class _Pause:
+    """A class, since a generator's context takes several times as long."""
+
+    def __init__(self, session: Session, is_paused: bool) -> None:
+        self.session, self.changes = session, (session.pauses[-1] is None) == is_paused
+        self.owner = is_paused or None
+
+    def __enter__(self) -> None:
+        if self.changes:
+            self.session.pause(self.owner)
+
+    def __exit__(self, *_: object) -> None:
+        if self.changes:
+            self.session.resume()
 
 
 def _line(index: Tensor, axis: int) -> Tensor:

@@ -33,7 +33,6 @@ class Traced(Session):
     def __init__(self) -> None:
         self._time = 0
         super().__init__()
-        self.has_origins = False  # until a call has sums to find
         self._first = torch.empty(0)  # tells whether the tracer has gone into another graph
         self._context = (
             None if torch.compiler.is_dynamo_compiling() else internals.autograd_context()

@@ -26,6 +26,7 @@ from .pyg_internals import are_stock
 from .settings import Settings, needs_revert, subclass
 from .sharded import OnShard
 
+_FEW_TILES = 8  # below so many, following a forward would show in its time
 _NO_WEIGHTS = ("size", "batch", "return_attention_weights")
 
 
@@ -43,7 +44,7 @@ def _open(layer: Any, value: Any, known: list[KnownEdges]) -> Any:
 
 
 def _may_defer(layer: Dropping, given: list[Tensor]) -> bool:
-    """Whether `forward` may compute a filter for the edges that is larger than a tile.
+    """Whether `forward` may compute a filter for the edges that is larger than a few tiles.
 
     PyG's own does that only from edge features. Under the compiler, so must any.
     """
@@ -54,7 +55,7 @@ def _may_defer(layer: Dropping, given: list[Tensor]) -> bool:
     if not is_traced():
         if context.log is not None:
             return True
-        if count * row_bytes(floats, 0) <= tile_bytes(given[0].device):
+        if count * row_bytes(floats, 0) <= _FEW_TILES * tile_bytes(given[0].device):
             return False
         if not are_stock(layer._stock_class.forward):
             return True

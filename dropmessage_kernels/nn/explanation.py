@@ -110,6 +110,7 @@ class _Observer:
         self._entered: list[tuple[int, list[Tensor]]] = []
         self.session = Eager()
         self.session.calls.append(Call(model))
+        self.session.has_origins = True
 
     def enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         with internals.without_modes():
