@@ -31,7 +31,7 @@ def draw(records: list[Record], path: Path) -> None:
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     legend = axes.get_legend_handles_labels()
     figure.legend(*legend, loc="outside upper center", ncols=3, frameon=False, fontsize=9)
-    figure.supxlabel(records[0]["machine"], fontsize=7.5)
+    figure.supxlabel("\n".join(dict.fromkeys(r["machine"] for r in records)), fontsize=7.5)
     figure.savefig(path, dpi=110)
 
 
