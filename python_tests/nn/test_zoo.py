@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torch_geometric
 import torch_geometric.nn as pyg
 from torch.utils._pytree import tree_leaves
 from torch_geometric.utils import add_self_loops, degree
@@ -66,6 +67,9 @@ def test_every_layer_of_pyg(name):
         assert_close(run(ours, inputs), expected)
 
 
+@pytest.mark.skipif(
+    not torch_geometric.__version__.startswith("2.8."), reason="they list its layers"
+)
 def test_the_docs_say_what_is_fused():
     assert zoo.table() in zoo.PAGE.read_text("utf-8")
 
