@@ -55,13 +55,18 @@ def step_of(model: torch.nn.Module, inputs: list[Tensor]) -> Step:
 
 
 @pytest.mark.parametrize("name", RATES)
-def bench_whole(race: Race, device: torch.device, pytestconfig: pytest.Config, name: str) -> None:
+@pytest.mark.parametrize("size", ["large", "small"])
+def bench_whole(
+    race: Race, device: torch.device, pytestconfig: pytest.Config, size: str, name: str
+) -> None:
     torch.manual_seed(0)
-    inputs = [tensor.to(device) for tensor in inputs_of(name, pytestconfig.getoption("shrink"))]
+    shrink = max(pytestconfig.getoption("shrink"), 100 if size == "small" else 1)
+    inputs = [tensor.to(device) for tensor in inputs_of(name, shrink)]
     stock = getattr(whole_models, name)(WIDTH).to(device)
     ours = dm.convert(copy.deepcopy(stock), RATES[name], verbose=False)
     actual, expected = (model.eval()(*inputs).detach() for model in (ours, stock))
     torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-2)
     models = {"fused": ours.train(), "no dropout": stock.train()}
     steps = {label: step_of(model, inputs) for label, model in models.items()}
-    race(steps, rounds=3, memory=True, model=name, nodes=len(inputs[1]), edges=inputs[2].shape[1])
+    graph = f"{len(inputs[1]):,} nodes, {inputs[2].shape[1]:,} edges"
+    race(steps, rounds=3 if size == "large" else 15, memory=True, graph=graph, model=name)
