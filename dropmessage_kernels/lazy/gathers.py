@@ -16,7 +16,7 @@ from .origins import MOST_HEADS, NARROW, NOWHERE, is_among, is_same
 from .record import Built, index_rows, select_rows
 from .rules import is_shared, is_whole
 from .session import INDEX_DTYPES, Session
-from .sizes import fits_small
+from .sizes import are_few
 
 
 class Gather(NamedTuple):
@@ -92,7 +92,7 @@ def _is_wide(session: Session, gather: Gather, key: object, width: int) -> bool:
     if not (call.is_lazy and table.dtype in REAL and session.sets.is_likely(count)):
         return False
     if call.ends is None:
-        is_small = fits_small(count, width * table.itemsize, table.device) and not call.is_exact
+        is_small = are_few(count, table.device) and not call.is_exact
         spreads = session.sets.is_certain(count) or guard_or_false(count > table.shape[axis])
         return width > NARROW and spreads and not is_small
     if not is_same(count, call.ends.count):

@@ -16,7 +16,7 @@ from .origins import NARROW, created_by, is_same
 from .record import Step, read_modes
 from .rules import WIDENING, arithmetic, pointwise
 from .session import INDEX_DTYPES, Session
-from .sizes import fits_small
+from .sizes import are_few
 
 
 def _with_steps(session: Session, value: object, found: list[Step]) -> object:
@@ -52,7 +52,8 @@ def _beginning(session: Session, use: Use) -> Tensor | None:
             return None
     for tensor in tensors:
         if tensor.dim() and session.sets.is_likely(tensor.shape[0]):
-            return tensor
+            is_small = call.ends is None and are_few(tensor.shape[0], tensor.device)
+            return None if is_small and not call.is_exact else tensor
     return None
 
 
@@ -62,8 +63,7 @@ def _is_worth_it(session: Session, step: object) -> bool:
         return False
     call = session.calls[-1]
     if call.ends is None:
-        is_small = fits_small(step.count, step.width * step.dtype.itemsize, step.sample.device)
-        return step.width > NARROW and (call.is_exact or not is_small)
+        return step.width > NARROW
     given = any(p.rows is own for p in step.parents for own in call.features)
     return step.width > max([1, *[0 if given else parent.width for parent in step.parents]])
 

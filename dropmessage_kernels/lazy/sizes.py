@@ -32,6 +32,12 @@ def fits_small(count: int, row: int, device: torch.device) -> bool:
     return count <= SMALL_EDGES and count * row <= min(SMALL_BYTES, tile_bytes(device))
 
 
+def are_few(count: int, device: torch.device) -> bool:
+    """For code that is written by hand, whose widest value is yet to come. One answer for all its
+    values keeps them from being half built and half deferred."""
+    return fits_small(count, SMALL_BYTES // SMALL_EDGES, device)
+
+
 def is_small(edge_index: Tensor, values: Iterable[object], dim: int) -> bool:
     """`values` are what the function gets rows of."""
     if is_traced() or edge_index.layout != torch.strided or edge_index.shape[1] > SMALL_EDGES:

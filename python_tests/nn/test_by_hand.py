@@ -116,6 +116,14 @@ def test_backward_gets_only_the_edge_states(name, matrices):
     assert len(saved) == matrices
 
 
+def test_a_small_graph_is_built_at_any_width(monkeypatch):
+    """Were only its widest values deferred, each layer would compute all earlier ones again."""
+    model = dm.convert(whole_models.MeshGraphNet(256, 2), P, verbose=False)
+    monkeypatch.setattr("dropmessage_kernels.lazy.lowering.run_program", None)
+    with dm.set_tile_bytes(None):
+        assert model(*bench_whole.inputs_of("MeshGraphNet", 100)).isfinite().all()
+
+
 def with_others(m, x, j, i):
     """A degree, a virtual node and two poolings are no sums of messages."""
     batch = torch.arange(NODES) // 4
