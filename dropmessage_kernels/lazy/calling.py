@@ -42,10 +42,6 @@ def listening_session() -> Session | None:
     return session if session is not None and session.is_listening() else None
 
 
-def why_not_followed() -> str | None:
-    return "torch.func is active" if is_transformed() else None
-
-
 def _expect_edges(session: Session, given: list[Tensor]) -> None:
     """An edge filter may be computed before anything is gathered."""
     vectors: list[int] = []
@@ -79,6 +75,7 @@ def enter(session: Session, call: Call, given: list[Tensor]) -> None:
 
 def _within(session: Session, call: Call, given: list[Tensor], body: Callable[[], T]) -> T:
     enter(session, call, given)
+    depth = len(session.pauses)
     try:
         out = body()
         call.check()
@@ -89,6 +86,8 @@ def _within(session: Session, call: Call, given: list[Tensor], body: Callable[[]
                 session.account_for_the_rest()
     finally:
         session.calls.pop()
+        while len(session.pauses) > depth:  # an interrupt skips the hook that steps back
+            session.resume()
     return out
 
 

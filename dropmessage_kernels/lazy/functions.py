@@ -262,7 +262,7 @@ def tensors_in(values: object) -> list[Tensor]:
     return found
 
 
-def tensors_behind(value: object, depth: int = 4) -> list[Tensor]:
+def tensors_behind(value: object, depth: int = 6) -> list[Tensor]:
     """Also those in the attributes of objects, such as a batch. A module is no such object."""
     if isinstance(value, Tensor):
         return [value]

@@ -21,7 +21,7 @@ from .origins import NOWHERE
 from .record import Step
 from .session import Session
 from .sizes import is_small
-from .sums import Call, Sum, mask_of_sum
+from .sums import Call, Sum, mask_of_sum, why_not_followed
 
 T = TypeVar("T")
 Rows = Tensor | tuple[Tensor, ...] | list[Tensor] | None
@@ -258,7 +258,7 @@ def map_messages(
             return read_mask(rate, training, own, seed, step, sources, device)
 
         job = _Job(fn, ends, listed, weight, _read_sinks(p, reduce, mode, read, seed))
-        reason = calling.why_not_followed()
+        reason = why_not_followed()
         if reason is not None or not ends.count or is_small(ends.edge_index, listed.values(), 0):
             outs = job.built()
             _warn([reason])

@@ -21,7 +21,7 @@ from .lowering import Wanted, dropped, extremum, reduce
 from .origins import NARROW, NOWHERE, Origin, is_among, is_same, merged
 from .record import Step, read_modes
 from .session import INDEX_DTYPES, Session
-from .sums import Call, Sum, Summing
+from .sums import Call, Sum, Summing, why_not_followed
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "amax": "max", "amin": "min"}
 
@@ -255,6 +255,7 @@ def _with_mask(
 def _account(session: Session, found: Sum, rows: Tensor, axis: int, was_lazy: bool) -> None:
     width = math.prod([*rows.shape[:axis], *rows.shape[axis + 1 :]])
     found.is_kept = found.is_kept or (not was_lazy and width > NARROW)
+    found.reason = why_not_followed() if width > NARROW else None
     itemsize = rows.itemsize if session.step_of(rows) is not None else 0
     session.account(found, rows.shape[axis], width, itemsize, session.origin_of(rows))
 

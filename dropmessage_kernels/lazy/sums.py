@@ -6,10 +6,15 @@ import torch
 from torch import Tensor
 
 from ..mask import Mask
+from ..torch_internals import is_transformed
 from .ends import Ends
 from .origins import is_same
 
 KEPT = "it keeps or returns a value for each edge"
+
+
+def why_not_followed() -> str | None:
+    return "torch.func is active" if is_transformed() else None
 
 
 def mask_of_sum(mask: Mask, number: int) -> Mask:

@@ -19,7 +19,7 @@ from ..lazy.origins import NARROW, NOWHERE
 from ..lazy.record import Step
 from ..lazy.session import Session
 from ..lazy.sizes import is_small, row_bytes
-from ..lazy.sums import Sum, mask_of_sum
+from ..lazy.sums import Sum, mask_of_sum, why_not_followed
 from ..mask import KEEP_ALL, Mask
 from ..torch_internals import count_writes
 from . import aggregation, pyg_internals
@@ -79,7 +79,7 @@ class Stages:
 
     def __init__(self, layer: Any, graph: Any, mask: Mask = KEEP_ALL) -> None:
         self.layer, self.mask, self.given = layer, mask, graph
-        self.reason = pyg_internals.why_gathered(layer) or calling.why_not_followed()
+        self.reason = pyg_internals.why_gathered(layer) or why_not_followed()
         self.is_own = pyg_internals.gathers_by_itself(layer)
         self.defers_gathers = self.reason is None and not self.is_own
         self.session: Session | None = None  # none is needed to build for a stock aggregation

@@ -371,6 +371,36 @@ def test_it_is_pickled_and_reverted():
     assert b"dropmessage_kernels" not in pickle.dumps(ours)
 
 
+def test_under_torch_func_it_builds_and_says_so():
+    (x, edge_index), stock = inputs(), Model(hop).double()
+    with pytest.warns(RuntimeWarning, match=r"torch\.func is active"):
+        found = [
+            torch.func.grad(lambda x, m=m: m(x, edge_index).sum())(x)
+            for m in (converted(stock, 0.0), stock)
+        ]
+    assert_close(*found)
+
+
+def test_an_interrupt_leaves_no_mode_behind():
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    ours = converted(Model(calls_its_part, a=Model(interrupted)), layers=lambda name, _: not name)
+    with pytest.raises(KeyboardInterrupt):
+        ours(*inputs())
+    assert not torch.overrides.has_torch_function([torch.ones(1)])
+
+
+def test_edge_features_in_a_batch_object_are_no_messages():
+    class OnBatch(nn.Module):
+        def forward(self, batch):
+            source, target = batch.edge_index
+            return total(batch.x[source], target), total(batch.edge_attr, target)
+
+    batch = Data(*inputs(), torch.randn(EDGES, WIDTH))
+    assert_close(converted(OnBatch())(batch)[1], OnBatch()(batch)[1])
+
+
 def test_under_autocast():
     (x, edge_index), stock = inputs(), Model(hop)
     ours = dm.convert(copy.deepcopy(stock), verbose=False)
