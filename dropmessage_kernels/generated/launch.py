@@ -1,7 +1,7 @@
 """Runs a Schedule: allocates what it writes, and takes its passes over the edges."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -83,13 +83,12 @@ def _blank(like: Tensor, array: Array, rows: int) -> Tensor:
     return _room(like, array, rows).fill_(blank_of(array))
 
 
-def _slots(run: Run, by: str, kernels: list[Kernel]) -> tuple[Arrays, list[int]]:
+def _slots(run: Run, by: str, read: Container[str]) -> tuple[Arrays, list[int]]:
     """What there is of each slot, in one end's order, and whether its ids have high halves."""
     edges, is_turned, csr = run.plan.edges, by == "source", run.direction(by).csr
     rows = csr.fence.keep(csr.rows_of_slots, None, expand_rows, csr.ptr, csr.slots)
     arrays = {by: rows, "target" if is_turned else "source": csr.index, "position": csr.position}
     arrays["ptr"] = csr.ptr
-    read = {array.name for kernel in kernels for array in kernel.loads.values()}
     flags = []
     for end, (low, high) in ID_ARRAYS.items():
         by_source = end == "source" and low in read
@@ -111,79 +110,85 @@ def _tile_arrays(stage: Kernel | Product | Outer) -> tuple[list[Array], list[Arr
     return [a for a in read if a.kind == "tile"], [a for a in written if a.kind == "tile"]
 
 
+class _Walk:
+    """Takes one pass. What no graph changes is worked out once."""
+
+    def __init__(self, own: Pass, compiled: dict[int, Compiled], chunking: Chunking) -> None:
+        (self.by, self.stages), self.compiled, self.chunking = own, compiled, chunking
+        kernels = [stage for stage in own.stages if isinstance(stage, Kernel)]
+        sinks = [(kernel, sink) for kernel in kernels for sink in kernel.sinks]
+        self.read = {array.name for kernel in kernels for array in kernel.loads.values()}
+        self.sums_tiles = any(kernel.sums_a_tile for kernel in kernels)
+        self.staged_bytes = _row_bytes(s.array for kernel in kernels for s in scattered(kernel))
+        self.outers = [stage.out for stage in own.stages if isinstance(stage, Outer)]
+        totals = {
+            s.array: compiled[id(k)].chunks_per_total for k, s in sinks if s.array.kind == "chunk"
+        }
+        pieces = [piece_of(a) for k, s in sinks if s.array.kind == k.by for a in companions(s)]
+        self.totals = [*totals, *self.outers]
+        self.shares = totals | dict.fromkeys(pieces, 1)  # so many chunks have one row
+        self.chunk_bytes = sum(_row_bytes([a]) / share for a, share in self.shares.items())
+
+        used = [_tile_arrays(stage) for stage in own.stages]
+        last = {array: n for n, pair in enumerate(used) for arrays in pair for array in arrays}
+        self.lives = []  # for each stage, the tile's arrays that it starts and that it ends
+        self.most_held = held = 0  # bytes for each edge of a tile
+        for number, (_, written) in enumerate(used):
+            ended = [array for array in last if last[array] == number]
+            held += _row_bytes(written)
+            self.most_held, held = max(self.most_held, held), held - _row_bytes(ended)
+            self.lives.append((written, ended))
+
+    def _tiling(self, run: Run, tile_bytes: int) -> tuple[int, Arrays]:
+        """A tile's slots, and what a kernel takes that walks a tile by source."""
+        count = run.plan.positions
+        tile = min(max(tile_bytes // self.most_held, 1), count) if self.most_held else count
+        if not self.sums_tiles:
+            return tile, {}
+        # A power of 2, so that the graph keeps few sorts.
+        size = 1 << (count - 1 if tile == count else tile // 2).bit_length()
+        sources, places = run.direction(self.by).csr.sort_tiles(size)
+        return min(size, count), {"source": sources, "position": places}
+
+    def __call__(self, run: Run, arrays: Arrays, reals: list[float], tile_bytes: int) -> None:
+        slots, flags = _slots(run, self.by, self.read)
+        own, like, count = arrays | slots, slots[self.by], run.plan.positions
+        (tile, by_source), integers = self._tiling(run, tile_bytes), (*flags, *run.numbers)
+        length, chunks = self.chunking.cut(tile, self.chunk_bytes, self.staged_bytes, tile_bytes)
+        own |= {a.name: _blank(like, a, -(-chunks // share)) for a, share in self.shares.items()}
+        own |= {array.name: _blank(like, array, 1) for array in self.outers}
+        for first in range(0, count, tile):
+            end = min(first + tile, count)
+            stretch = Stretch(first, end, length, chunks, reals, integers)
+            for stage, (started, ended) in zip(self.stages, self.lives, strict=True):
+                own |= {array.name: _room(like, array, end - first) for array in started}
+                if isinstance(stage, Kernel):
+                    launch = self.compiled[id(stage)].run
+                    launch(own | by_source if stage.sums_a_tile else own, stretch)
+                else:
+                    _multiply(stage, own)
+                for array in ended:
+                    del own[array.name]
+        arrays |= {array.name: own[array.name].sum(0) for array in self.totals}
+
+
 class Runner:
     def __init__(
         self, job: Job, schedule: Schedule, compiled: dict[int, Compiled], chunking: Chunking
     ) -> None:
-        self.job, self.schedule, self.chunking = job, schedule, chunking
-        self.compiled = compiled  # by the id of a Kernel
-        self._lives = [self._tile_lives(own) for own in schedule.passes]
+        """`compiled` goes by the id of a Kernel."""
+        self.job, self.schedule = job, schedule
+        self._walks = [_Walk(own, compiled, chunking) for own in schedule.passes]
         self._filled = {
             array
             for kernel in schedule.kernels()
             for sink in filter(kernel.fills, kernel.sinks)
             for array in companions(sink)
         }
-
-    @staticmethod
-    def _tile_lives(own: Pass) -> tuple[list[tuple[list[Array], list[Array]]], int]:
-        """For each stage, the tile's arrays that it starts and that it ends. Also the most bytes
-        for each edge that they hold at once."""
-        used = [_tile_arrays(stage) for stage in own.stages]
-        last = {array: n for n, pair in enumerate(used) for arrays in pair for array in arrays}
-        lives, held, most = [], 0, 0
-        for number, (_, written) in enumerate(used):
-            ended = [array for array in last if last[array] == number]
-            held += _row_bytes(written)
-            most, held = max(most, held), held - _row_bytes(ended)
-            lives.append((written, ended))
-        return lives, most
-
-    def _take_pass(self, number: int, run: Run, arrays: Arrays, tile_bytes: int) -> None:
-        (by, stages), (lives, held) = self.schedule.passes[number], self._lives[number]
-        kernels = [stage for stage in stages if isinstance(stage, Kernel)]
-        slots, flags = _slots(run, by, kernels)
-        own, like, count = arrays | slots, slots[by], run.plan.positions
-        tile, by_source = min(max(tile_bytes // held, 1), count) if held else count, {}
-        if any(kernel.sums_a_tile for kernel in kernels):
-            size = (
-                1 << (tile - 1 if tile == count else tile // 2).bit_length()
-            )  # few, to keep sorts
-            sources, places = run.direction(by).csr.sort_tiles(size)
-            tile, by_source = min(size, count), {"source": sources, "position": places}
-        sinks = [(k, sink) for k in kernels for sink in k.sinks]
-        pieces = [piece_of(a) for k, s in sinks if s.array.kind == k.by for a in companions(s)]
-        totals = {
-            s.array: self.compiled[id(k)].chunks_per_total
-            for k, s in sinks
-            if s.array.kind == "chunk"
-        }
-        shares = totals | dict.fromkeys(pieces, 1)
-        chunk_bytes = sum(
-            array.size * array.dtype.itemsize / share for array, share in shares.items()
-        )
-        staged = [sink.array for kernel in kernels for sink in scattered(kernel)]
-        chunk_slots, chunks = self.chunking.cut(tile, chunk_bytes, _row_bytes(staged), tile_bytes)
-        own |= {array.name: _blank(like, array, chunks) for array in pieces}
-        own |= {a.name: _blank(like, a, -(-chunks // share)) for a, share in totals.items()}
-        own |= {s.out.name: _blank(like, s.out, 1) for s in stages if isinstance(s, Outer)}
-        integers = (*flags, *run.numbers)
-        for first in range(0, count, tile):
-            end = min(first + tile, count)
-            stretch = Stretch(first, end, chunk_slots, chunks, self.schedule.reals, integers)
-            for stage, (started, ended) in zip(stages, lives, strict=True):
-                own |= {array.name: _room(like, array, end - first) for array in started}
-                if isinstance(stage, Kernel):
-                    given = own | by_source if stage.sums_a_tile else own
-                    self.compiled[id(stage)].run(given, stretch)
-                    del given
-                else:
-                    _multiply(stage, own)
-                for array in ended:
-                    del own[array.name]
-        for array in self.schedule.arrays:
-            if array.kind == "chunk" and array.name in own and array.name not in arrays:
-                arrays[array.name] = own[array.name].sum(0)
+        self._results = [
+            companions(Sink(result.how, result_array(place, result), ()))
+            for place, result in enumerate(job.results)
+        ]
 
     def __call__(self, run: Run, inputs: Tensors, tile_bytes: int) -> Tensors:
         like, plan = run.like, run.plan
@@ -193,15 +198,14 @@ class Runner:
                 rows = {"source": plan.sources, "target": plan.targets, "edge": plan.positions}
                 make = _room if array.kind == "edge" or array in self._filled else _blank
                 arrays[array.name] = make(like, array, rows[array.kind])
-        with torch.autocast(like.device.type, enabled=False):
-            for number in range(len(self.schedule.passes)):
-                self._take_pass(number, run, arrays, tile_bytes)
+        for walk in self._walks:
+            walk(run, arrays, self.schedule.reals, tile_bytes)
         if FAULTS.name in arrays and not is_capturing(like.device) and arrays[FAULTS.name].item():
             raise IndexError("an edge's index is out of range for the table that it looks up")
         results: list[Tensor | None] = []
         notes: list[Tensor | None] = []
         for place, result in enumerate(self.job.results):
-            shape, array = result.shape(plan), result_array(place, result)
+            shape, (array, *own) = result.shape(plan), self._results[place]
             if not self.schedule.present[place]:
                 results.append(None)
             elif not array.size:
@@ -211,8 +215,7 @@ class Runner:
                 first, *rest = (viewed(arrays[v.name], v) for v in self.schedule.totals[place])
                 results.append(sum(rest, first).to(result.dtype).contiguous())
             else:
-                value, *own = companions(Sink(result.how, array, ()))
-                results.append(_reshaped(arrays.pop(value.name).to(result.dtype), shape))
+                results.append(_reshaped(arrays.pop(array.name).to(result.dtype), shape))
                 notes += [_reshaped(arrays[note.name], shape) for note in own]
         return [*results, *notes]
 
@@ -233,7 +236,8 @@ def _multiply(stage: Product | Outer, arrays: Arrays) -> None:
     left, out = arrays[stage.left.name], arrays[stage.out.name]
     if isinstance(stage, Outer):
         left, right = (t.view(len(t) * stage.rows, -1) for t in (left, arrays[stage.right.name]))
-        out.view(left.shape[1], -1).add_(left.T @ right)
+        with torch.autocast(out.device.type, enabled=False):  # it leaves calls with `out=` alone
+            out.view(left.shape[1], -1).add_(left.T @ right)
         return
     weight = viewed(arrays[stage.weight.name], stage.weight)
     left, out = left.view(-1, len(weight)), out.view(-1, weight.shape[1])
