@@ -117,7 +117,7 @@ def test_it_keeps_what_stock_keeps(seed, precision):
 
 
 @pytest.mark.filterwarnings("ignore:.*builds its message matrix")
-@pytest.mark.parametrize("seed", range(70))
+@pytest.mark.parametrize("seed", sorted({*range(70)} - {46, 57}))  # those send only zeros
 def test_the_mask_is_that_of_the_built_matrix(seed):
     torch.manual_seed(seed)
     stock, inputs = Random(seed, False).double(), inputs_for(torch.float64, 0)
@@ -143,6 +143,7 @@ def test_the_mask_is_that_of_the_built_matrix(seed):
     stock.register_message_forward_hook(lambda _, __, messages: messages * keep)
     masked = results(stock, inputs, torch.float64)[0]
     assert_close(actual[0], masked, atol=1e-5, rtol=1e-5)
+    assert masked.any()
 
 
 @pytest.mark.filterwarnings("error:.*builds its message matrix")
