@@ -20,7 +20,7 @@ from bench.tables import from_dicts  # noqa: E402
 from dropmessage_kernels.ops.tiles import GPU_TILE_BYTES  # noqa: E402
 
 from . import ledger  # noqa: E402
-from .stand_in import card  # noqa: E402
+from .eager import card  # noqa: E402
 
 SCALE, DEGREE, EDGES = 32, 10, (250_000, 1_000_000)
 bench_tiles.WIDTH = WIDTH = 128

@@ -57,7 +57,7 @@ def _free(key, size):
     _open[0].held -= size
 
 
-def allocate(host):
+def _allocate(host):
     storage, ledger = host.untyped_storage(), _open[0]
     if id(storage) not in _storages:
         _storages.add(id(storage))
@@ -83,6 +83,9 @@ def _waits(name, args, kwargs, given, made):
 def enter(op, args, kwargs, given, made):
     """An operation of torch's that involves the device, with the tensors that it took and gave."""
     name = op.overloadpacket.__name__
+    for tensor in made:
+        if tensor.is_cuda:
+            _allocate(tensor.host)
     if op.is_view or name in _NO_LAUNCH:
         return
     if _waits(name, args, kwargs, given, made):

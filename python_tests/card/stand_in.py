@@ -1,8 +1,7 @@
 """A device that calls itself cuda:0, for a torch without CUDA whose hooks.cpp has been loaded.
 
-Its tensors hold host data, refuse to mix with the host's, and follow CUDA's autocast. Planner,
-tiles and schedules see the device, and only the last call into C gets host memory. `EVENTS` has
-what would have waited, been read back or been recorded, and ledger.py counts the work.
+Its tensors hold host data, refuse to mix with the host's, and follow CUDA's autocast. `EVENTS` has
+what would have waited, been read back or been recorded. eager.py runs our kernels on it.
 """
 
 import contextlib
@@ -13,14 +12,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from dropmessage_kernels import backends, torch_internals
-from dropmessage_kernels.generated import cpu
 from dropmessage_kernels.lazy import rules
 
-from . import kernels, ledger
-
 DEVICE, EVENTS, CURRENT = torch.device("cuda", 0), [], SimpleNamespace(stream=0)
-_KERNELS = kernels.Kernels()
+OBSERVERS = []
+"""Each is given an operation, its arguments, and the tensors that it took and gave."""
 _READS = ("_local_scalar_dense", "nonzero", "equal")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
@@ -32,7 +28,6 @@ class OnCard(torch.Tensor):
         layout = host.shape, host.stride(), host.storage_offset()
         self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=host.dtype, device=DEVICE)
         self.host = host
-        ledger.allocate(host)
         return self
 
     @classmethod
@@ -44,7 +39,6 @@ class OnCard(torch.Tensor):
 
     def tolist(self):
         EVENTS.append(("read", CURRENT.stream))
-        ledger.wait("tolist")
         return self.host.tolist()
 
     def data_ptr(self):
@@ -103,7 +97,8 @@ def _on_host(op, args, kwargs):
 
     out = tree_map(back, out)
     made = [t for t in tree_leaves(out) if isinstance(t, torch.Tensor)]
-    ledger.enter(op, args, kwargs, tensors, made)
+    for observe in OBSERVERS:
+        observe(op, args, kwargs, tensors, made)
     return out
 
 
@@ -123,17 +118,6 @@ def _stream(*_):
 
 def on_stream(number):
     return mock.patch.object(CURRENT, "stream", number)
-
-
-@contextlib.contextmanager
-def _as_plain_tensors():
-    """Modules hold `is_eager` by name, so its code is what has to change."""
-    code = torch_internals.is_eager.__code__
-    torch_internals.is_eager.__code__ = (lambda *values: True).__code__
-    try:
-        yield
-    finally:
-        torch_internals.is_eager.__code__ = code
 
 
 @contextlib.contextmanager
@@ -168,9 +152,6 @@ def card():
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", raw_stream, create=True),
         mock.patch.object(torch, "tensor", new_tensor),
         mock.patch.object(torch.Tensor, "new_tensor", tensor_like),
-        mock.patch.dict(backends.LOADERS, dict.fromkeys(("cuda", "triton"), lambda _: _KERNELS)),
-        mock.patch.object(cpu, "compile_kernel", kernels.compile_kernel),
-        _as_plain_tensors(),
         mock.patch.object(torch.autocast, "__init__", autocast),
         mock.patch.object(rules, "_ORDINARY", (*rules._ORDINARY, OnCard)),
         torch.autograd.set_multithreading_enabled(False),

@@ -17,7 +17,8 @@ from dropmessage_kernels.train.model.adjacency import Adjacency
 from ..nn import zoo
 from ..nn.test_zoo import run
 from . import ledger
-from .stand_in import EVENTS, card, on_stream
+from .eager import card
+from .stand_in import EVENTS, on_stream
 
 EDGES = torch.randint(20, (2, 100), generator=torch.Generator().manual_seed(0))
 

@@ -1,11 +1,18 @@
-"""The stand-in's back end: the CPU's kernels on its host memory, with a GPU's schedule."""
+"""The eager road on the stand-in, with its work counted in ledger.py.
 
-from dropmessage_kernels import library
+Planner, tiles and schedules see the device. Only the last call, into the CPU's kernels, gets host
+memory.
+"""
+
+import contextlib
+from unittest import mock
+
+from dropmessage_kernels import backends, library, torch_internals
 from dropmessage_kernels.backends.native import Cpu
 from dropmessage_kernels.generated import cpu
 from dropmessage_kernels.graph.work import HUB_EDGES
 
-from . import ledger
+from . import ledger, stand_in
 
 _compile_kernel = cpu.compile_kernel
 
@@ -52,3 +59,28 @@ def compile_kernel(kernel, library):
         ledger.launch("generated", sum(moved) + 3 * 4 * edges)  # with both ends and the position
 
     return compiled._replace(run=run)
+
+
+@contextlib.contextmanager
+def _as_plain_tensors():
+    """Modules hold `is_eager` by name, so its code is what has to change."""
+    code = torch_internals.is_eager.__code__
+    torch_internals.is_eager.__code__ = (lambda *values: True).__code__
+    try:
+        yield
+    finally:
+        torch_internals.is_eager.__code__ = code
+
+
+@contextlib.contextmanager
+def card():
+    tolist, loaders = stand_in.OnCard.tolist, dict.fromkeys(("cuda", "triton"), lambda _: Kernels())
+    with (
+        stand_in.card(),
+        mock.patch.object(stand_in, "OBSERVERS", [ledger.enter]),
+        mock.patch.object(stand_in.OnCard, "tolist", lambda t: ledger.wait("tolist") or tolist(t)),
+        mock.patch.dict(backends.LOADERS, loaders),
+        mock.patch.object(cpu, "compile_kernel", compile_kernel),
+        _as_plain_tensors(),
+    ):
+        yield
