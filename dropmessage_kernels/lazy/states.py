@@ -20,8 +20,8 @@ def carried_state(record: Record, steps: list[Step]) -> Step | None:
     for step in earlier:
         is_leaf = step.rows is not None or not step.parents
         parents = [] if is_leaf else step.parents
-        is_matrix = is_leaf and step.width > NARROW and step.origin.indices
-        is_matrix = is_matrix and (step.op != "edge" or step.origin.after)  # and no radial basis
+        is_basis = step.op == "edge" and not step.origin.after  # of positions, and no state
+        is_matrix = is_leaf and step.width > NARROW and step.origin.indices and not is_basis
         if is_matrix or any(parent.number in wide for parent in parents):
             wide.add(step.number)
         is_known = step.is_bypassed and step.end == "edge" and step.number in wide
