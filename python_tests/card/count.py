@@ -1,29 +1,24 @@
-"""Prints a GPU's peak memory and traffic by the stand-in's count: python -m python_tests.card.count
+"""Prints a GPU's peak memory and traffic by the stand-in's count: python -m python_tests.card
 
 Each case is forward plus backward at width 128. It is counted with 1/32 of the nodes, the edges and
 the tile, and scaled. Compiled stock's bytes are those of Inductor's schedule for the CPU.
 """
 
-from . import hooks
+import copy
+import warnings
 
-hooks.load()
+import torch
+from torch._inductor import config, metrics
 
-import copy  # noqa: E402
-import warnings  # noqa: E402
+import dropmessage_kernels as dm
+from bench import bench_tiles
+from bench.tables import from_dicts
+from dropmessage_kernels.ops.tiles import GPU_TILE_BYTES
 
-import torch  # noqa: E402
-from torch._inductor import config, metrics  # noqa: E402
+from . import ledger
+from .eager import card
 
-import dropmessage_kernels as dm  # noqa: E402
-from bench import bench_tiles  # noqa: E402
-from bench.tables import from_dicts  # noqa: E402
-from dropmessage_kernels.ops.tiles import GPU_TILE_BYTES  # noqa: E402
-
-from . import ledger  # noqa: E402
-from .eager import card  # noqa: E402
-
-SCALE, DEGREE, EDGES = 32, 10, (250_000, 1_000_000)
-bench_tiles.WIDTH = WIDTH = 128
+SCALE, DEGREE, EDGES, WIDTH = 32, 10, (250_000, 1_000_000), 128
 
 
 def graph_of(edges):
@@ -70,11 +65,8 @@ def row(name, edges, ours, stock, compiled=None):
 def main():
     warnings.filterwarnings("ignore", ".*torch-scatter|dynamo_pgo")
     torch.manual_seed(0)
+    bench_tiles.WIDTH = WIDTH
     with dm.set_tile_bytes(GPU_TILE_BYTES // SCALE):
         rows = [row(n, e, *count_pointwise(n, e)) for n in bench_tiles.POINTWISE for e in EDGES]
         rows += [row(n, e, *count_layer(n, e)) for n in bench_tiles.LAYERS for e in EDGES]
     print(from_dicts(rows))
-
-
-if __name__ == "__main__":
-    main()
