@@ -24,6 +24,9 @@ from .values import COMPARISONS, FUNCTIONS, Array, Value
 
 CHUNKING = Chunking(1, least_slots=4 if INTERPRETED else 16, least_chunks=4096, most_bytes=16 << 20)
 
+_UNFUSED: dict[str, int] = {"enable_fp_fusion": False}
+"""A value must be the same in every kernel that computes it, so nothing is contracted."""
+
 _TYPES = {
     torch.float32: "tl.float32", torch.float64: "tl.float64", torch.int32: "tl.int32",
     torch.int64: "tl.int64", torch.bool: "tl.int1",
@@ -301,8 +304,7 @@ def compile_kernel(kernel: Kernel, backend: Triton) -> Compiled:
     filled = [array for sink in filter(kernel.fills, by_row) for array in companions(sink)]
     warps = max(source.warps * _WARP // backend.target.warp_size, 1)
 
-    # A value must be the same in every kernel that computes it, so nothing is contracted.
-    options = {"num_warps": warps, "enable_fp_fusion": False}
+    options = _UNFUSED | {"num_warps": warps}
     if backend.target.backend == "cuda":  # left to itself, ptxas spills to gain occupancy
         options["maxnreg"] = min(_BLOCK_REGISTERS // (warps * _WARP), _MOST_REGISTERS)
 
@@ -317,9 +319,8 @@ def compile_kernel(kernel: Kernel, backend: Triton) -> Compiled:
             out = arrays[array.name]
             grid = (triton.cdiv(len(out), _BLANKED_ROWS), triton.cdiv(array.size, _MERGED_COLUMNS))
             sizes = {"ROWS": _BLANKED_ROWS, "COLUMNS": _MERGED_COLUMNS, "BLANK": blank_of(array)}
-            backend.start(
-                blank_empty_rows_kernel, rows.device, grid, (arrays["ptr"], out, *out.shape), sizes
-            )
+            blanked = (arrays["ptr"], out, *out.shape)
+            backend.start(blank_empty_rows_kernel, rows.device, grid, blanked, _UNFUSED | sizes)
         arguments = (*(arrays[name] for name in source.arrays), *slots, *numbers)
         backend.start(
             function, rows.device, (triton.cdiv(chunks, source.chunks),), arguments, options
