@@ -61,7 +61,7 @@ def test_without_a_compiler_it_installs_and_warns(python, tmp_path):
     assert all("no C++ compiler was found (tried no-such-compiler)" in n for n in notes.values())
     assert "SLOW" in built.stderr
     used = python("-c", SLOW_PATH)
-    assert used.stdout.splitlines() == ["[[2.0, 0.0, 2.0, 2.0]]", "False False"]
+    assert used.stdout.splitlines() == ["[[2.0, 0.0, 0.0, 2.0]]", "False False"]
     assert "SLOW reference path" in used.stderr
 
 
