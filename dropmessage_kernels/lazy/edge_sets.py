@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .ends import Ends, as_rows_of_one
 from .origins import NOWHERE, Origin, is_among, is_same, merged
+from .sizes import holds
 
 
 class End(NamedTuple):
@@ -62,7 +62,7 @@ class EdgeSets:
         size = end.index.shape[0]
         known = self.count(size)
         is_second = known is not None and any(key != end.key for key in known.origin.indices)
-        self.expect(size, is_second and guard_or_false(size > end.nodes), origin)
+        self.expect(size, is_second and holds(size > end.nodes), origin)
 
     def note_nodes(self, size: int) -> None:
         if not is_among(size, self._nodes):

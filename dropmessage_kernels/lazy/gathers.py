@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..backends.interface import REAL
 from . import scatters
@@ -16,7 +15,7 @@ from .origins import MOST_HEADS, NARROW, NOWHERE, is_among, is_same
 from .record import Built, index_rows, select_rows
 from .rules import is_shared, is_whole
 from .session import INDEX_DTYPES, Session
-from .sizes import are_few
+from .sizes import are_few, holds
 
 
 class Gather(NamedTuple):
@@ -93,12 +92,12 @@ def _is_wide(session: Session, gather: Gather, key: object, width: int) -> bool:
         return False
     if call.ends is None:
         is_small = are_few(count, table.device) and not call.is_exact
-        spreads = session.sets.is_certain(count) or guard_or_false(count > table.shape[axis])
+        spreads = session.sets.is_certain(count) or holds(count > table.shape[axis])
         return width > NARROW and spreads and not is_small
     if not is_same(count, call.ends.count):
         return False
     if key not in call.ends.keys.values():
-        return width > 1 and guard_or_false(table.shape[axis] < count)
+        return width > 1 and holds(table.shape[axis] < count)
     # A softmax of real scores gathers its sums like this, and is best left alone.
     return width > (1 if call.has_summed else MOST_HEADS)
 

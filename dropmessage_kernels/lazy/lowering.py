@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..backends.interface import REAL, Call
 from ..mask import KEEP_ALL, Mask
@@ -16,6 +15,7 @@ from .ends import Ends
 from .nodes import on_nodes, pays_on_nodes, safe_to_keep
 from .origins import NARROW
 from .record import Built, Record, Step, ancestry, common_end, replay
+from .sizes import holds
 from .states import carried_state
 from .writer import Writer, as_text
 
@@ -45,9 +45,7 @@ def _misfit(record: Record, ends: Ends, steps: list[Step]) -> Step | None:
             return step
         if step.op == "gather" and step.end == "edge":  # its gradient is a table for each tile
             table = step.args[0]
-            if guard_or_false(
-                table.numel() * table.itemsize > max(tile_bytes(table.device), 1 << 16)
-            ):
+            if holds(table.numel() * table.itemsize > max(tile_bytes(table.device), 1 << 16)):
                 return step
     return None
 

@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from ..ops.rowwise import VIEWS
 from .ends import Ends
 from .record import Record, Step, ancestry
+from .sizes import holds
 
 _HARMLESS = (*VIEWS, "cast", "neg", "clone", "repeat", "cat")  # backward multiplies with nothing
 
 
 def pays_on_nodes(ends: Ends, step: Step) -> bool:
     """The compiler may not know the count of edges, as after `remove_self_loops`."""
-    return step.end != "edge" and guard_or_true(ends.nodes[step.end] < ends.count)
+    return step.end != "edge" and holds(ends.nodes[step.end] < ends.count, if_unknown=True)
 
 
 def on_nodes(record: Record, ends: Ends, step: Step) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..torch_internals import may_hold_in_the_example
+from .sizes import holds
 
 NARROW = 8
 """Up to so many columns, a value of the edges is a score, a weight or a position."""
@@ -76,7 +77,7 @@ def passed_on(origin: Origin, result: Tensor, inputs: list[Tensor], resizes: boo
         return origin
     for size in result.shape:
         if is_among(size, origin.counts):
-            is_score = origin.is_built and guard_or_false(result.numel() <= NARROW * size)
+            is_score = origin.is_built and holds(result.numel() <= NARROW * size)
             return origin._replace(is_built=False) if is_score else origin
     if resizes and result.dim():
         return origin._replace(counts=(*origin.counts, result.shape[0]))

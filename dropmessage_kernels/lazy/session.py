@@ -16,6 +16,7 @@ from .functions import Role, Use, tensors_behind, tensors_in
 from .origins import NARROW, NOWHERE, Origin, created_by, is_same, merged, off_the_edges, passed_on
 from .record import Built, Record, Step, ancestry, index_rows, select_rows
 from .rules import is_shared
+from .sizes import holds
 from .sums import KEPT, Call, Sum
 
 T = TypeVar("T")
@@ -252,7 +253,7 @@ class Session(Record):
                 table, index = leaf.args
                 end = End(leaf.key, index, table.shape[0], leaf.function is index_rows)
                 is_new = not any(other.key == end.key for _, other in found)
-                place = len([size for size, _ in found if guard_or_true(size >= table.numel())])
+                place = len([size for size, _ in found if holds(size >= table.numel(), True)])
                 found[place:place] = [(table.numel(), end)] * is_new
         return [end for _, end in found]
 

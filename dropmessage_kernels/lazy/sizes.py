@@ -1,16 +1,27 @@
-"""Which graphs are too small to be worth following."""
+"""Choices that sizes decide, and that change no result: which graphs are worth following."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from ..ops.tiles import tile_bytes
-from ..torch_internals import is_traced
+from ..torch_internals import is_traced, may_hold_in_the_example
 
 SMALL_EDGES = 4096
 SMALL_BYTES = 1 << 20
 """Up to both of these on a CPU, following a function takes longer than building its one tile."""
+
+
+def holds(comparison: bool, if_unknown: bool = False) -> bool:
+    """The compiler guards it, and compiles again when it changes. An exported program must take
+    all sizes, so it keeps its example's answer."""
+    if not torch.compiler.is_exporting():
+        return guard_or_true(comparison) if if_unknown else guard_or_false(comparison)
+    if if_unknown:
+        return may_hold_in_the_example(comparison)
+    return not may_hold_in_the_example(torch.sym_not(comparison))
 
 
 def row_bytes(values: Iterable[object], dim: int) -> int:

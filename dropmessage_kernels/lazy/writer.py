@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_true, guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..mask import Mask
 from ..ops.rowwise import VIEWS
@@ -13,6 +13,7 @@ from .ends import Ends
 from .nodes import on_nodes, pays_on_nodes, safe_to_keep
 from .record import Record, Step
 from .rewrites import cheaper_step
+from .sizes import holds
 
 
 @torch.compiler.assume_constant_result
@@ -90,7 +91,7 @@ class Writer:
         if is_input and pays_on_nodes(self.ends, step):
             nodes = on_nodes(self.record, self.ends, step)
             return self._input(step.end, safe_to_keep(self.record, step, nodes))
-        if is_input and guard_or_true(step.args[0].shape[0] >= step.count):
+        if is_input and holds(step.args[0].shape[0] >= step.count, if_unknown=True):
             return self._input("edge", step.apply(lambda tensor: tensor))  # less than the table
         if is_input:  # by an index that is neither end's
             table = safe_to_keep(self.record, step, step.args[0])

@@ -161,12 +161,14 @@ def test_transforms(name):
     assert_same(*found)
 
 
-@pytest.mark.parametrize("name", ["GCN", "GAT", "SAGE", "LG", "Transformer"])
-def test_export_with_named_dimensions(name):
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("example", [60, 5], ids=["more edges", "more nodes"])
+def test_export_with_named_dimensions(name, example):
     stock, ours, x, edges = case(name, "eval")
     shapes = ({0: torch.export.Dim("nodes")}, {1: torch.export.Dim("edges")})
-    program = torch.export.export(ours, (x, edges), dynamic_shapes=shapes)
-    assert_same(program.module()(x[:9], edges[:, :20] % 9), stock(x[:9], edges[:, :20] % 9))
+    program = torch.export.export(ours, (x, edges[:, :example].clone()), dynamic_shapes=shapes)
+    for fewer in (edges[:, :20] % 9, edges[:, :4] % 9):
+        assert_same(program.module()(x[:9], fewer), stock(x[:9], fewer))
 
 
 @pytest.mark.parametrize("name", ["GCN", "SAGE", "LG", "Transformer"])
