@@ -123,7 +123,8 @@ class GCNConv(Dropping, pyg.GCNConv):
         ):
             out = promoted(self.lin(send(hop, x)), dtype)
             return out if bias is None else out + bias
-        out = send(hop, promoted(self.lin(x), dtype))
+        x = self.lin(x)
+        out = send(hop, x if x.dtype == dtype else promoted(x, dtype))
         if bias is None:
             return out
         is_ours_alone = hop.reduce in ("sum", "mean") and out.dtype == bias.dtype
