@@ -11,7 +11,7 @@ from ..mask import Mask
 from ..torch_internals import exporter
 from .context import context, report
 from .memos import visit
-from .settings import Settings, any_drops, is_layer, needs_revert, subclass
+from .settings import Settings, any_drops, is_from, is_layer, needs_revert, subclass
 
 
 def is_by_hand(module: torch.nn.Module) -> bool:
@@ -22,7 +22,7 @@ def has_own_forward(module: torch.nn.Module) -> bool:
     """None of torch's own modules sums messages, and we cannot see into TorchScript."""
     if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)):
         return False
-    return not (getattr(type(module).forward, "__module__", None) or "torch.").startswith("torch.")
+    return not is_from(type(module).forward, "torch")
 
 
 def outside_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:

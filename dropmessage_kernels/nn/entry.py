@@ -23,7 +23,7 @@ from .context import KnownEdges, Replay, context, report, setting
 from .dropping import Dropping
 from .memos import visit
 from .pyg_internals import are_stock
-from .settings import Settings, needs_revert, subclass
+from .settings import Settings, is_from, needs_revert, subclass
 from .sharded import OnShard
 
 _FEW_TILES = 8  # below so many, following a forward would show in its time
@@ -89,7 +89,7 @@ def wrap_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
     names = [parameter.name for parameter in parameters]
     # PyG's layers call their weights edge_weight. Anyone else's optional tensor might be them.
     optional = [p.name for p in parameters if p.default is None or p.kind is p.VAR_KEYWORD]
-    is_pygs = forward.__module__.startswith("torch_geometric.")
+    is_pygs = is_from(forward, "torch_geometric")
     unclear = [] if is_pygs else [name for name in optional if name not in _NO_WEIGHTS]
 
     def weigh(layer: Any, own: Tensor, args: list[Any], kwargs: dict[str, Any]) -> None:

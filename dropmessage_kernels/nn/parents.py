@@ -11,7 +11,9 @@ from ..torch_internals import remove_hooks
 from . import memos
 from .by_hand import has_own_forward, is_by_hand
 from .context import context
-from .settings import Settings, is_converted_class, is_layer, is_pyg_loaded
+from .settings import Settings, is_converted_class, is_from, is_layer, is_pyg_loaded
+
+_KNOWN = ("torch_geometric", "dropmessage_kernels")
 
 
 def _as_edge_index(value: Any) -> Any:
@@ -91,8 +93,7 @@ def hook_parents(model: torch.nn.Module) -> None:
     """Pickles of converted models name the five hooks."""
     unhook_parents(model)
     for module in model.modules():
-        home = type(module).forward.__module__ if has_own_forward(module) else "torch."
-        is_users = not home.startswith(("torch.", "torch_geometric.", "dropmessage_kernels."))
+        is_users = has_own_forward(module) and not is_from(type(module).forward, *_KNOWN)
         parts = (
             [part for part in module.modules() if isinstance(part, Settings)] if is_users else []
         )

@@ -77,6 +77,11 @@ def is_pyg_loaded() -> bool:
     return "torch_geometric.nn" in sys.modules
 
 
+def is_from(forward: Forward, *packages: str) -> bool:
+    """Code that was given to `exec` may belong to no module."""
+    return (getattr(forward, "__module__", None) or "").partition(".")[0] in packages
+
+
 def is_layer(module: torch.nn.Module) -> bool:
     """One of PyG's or of ours, converted or not."""
     if isinstance(module, Settings):
@@ -161,7 +166,10 @@ class Settings(torch.nn.Module):
         self, seed: Seed, sources: int | None, device: torch.device, number: int = 0
     ) -> Mask:
         """That of one sum, in one `propagate` or one `forward`."""
-        rate: Any = for_sum(self._rate, number, 0.0)
+        rate: Any = self._rate
+        mode = self.drop_mode
+        if isinstance(rate, dict) or isinstance(mode, dict):
+            rate, mode = for_sum(rate, number, 0.0), for_sum(mode, number, "message")
         drops = self.training and _can_drop(rate)
         if context.visit is not None and not torch.compiler.is_compiling():
             context.visit.count(self, drops, number == 0)
@@ -171,7 +179,6 @@ class Settings(torch.nn.Module):
             seed = context.on_shard.shard.shared_seed()
         elif seed is None and context.replay is not None:
             seed = context.replay.next_seed(self, device)
-        mode = for_sum(self.drop_mode, number, "message")
         return read_mask(rate, True, mode, seed, 0, sources, device)
 
     def _new_call(self, mask_of: Callable[[int, torch.device], Mask] | None = None) -> Call:

@@ -99,6 +99,32 @@ def test_published_shapes_are_the_same_models(name, compiled):
     assert not torch.allclose(ours.train()(*given), stock(*given))
 
 
+@pytest.mark.parametrize("example", [EDGES, 5], ids=["more edges", "more nodes"])
+@pytest.mark.usefixtures("may_build")
+def test_export_with_named_dimensions(example):
+    def body(m, x, j, i):
+        return torch.zeros_like(x).index_add(0, i, m.lin(x[j] * x[i]).tanh() * x[j].sin())
+
+    stock, (x, edges) = Model(body), inputs()
+    shapes = ({0: torch.export.Dim("nodes")}, {1: torch.export.Dim("edges")})
+    given = x.detach(), edges[:, :example].clone()
+    program = torch.export.export(converted(stock).eval(), given, dynamic_shapes=shapes)
+    for fewer in (edges[:, :20] % 9, edges[:, :4] % 9):
+        assert_close(program.module()(x[:9], fewer), stock(x[:9], fewer))
+
+
+def test_a_class_that_belongs_to_no_module():
+    names = {"Model": Model, "hop": hop}
+    exec("class Own(Model):\n def forward(m, x, edges): return hop(m, x, *edges)", names)
+    stock = names["Own"](None)
+    check(stock, converted(stock))
+
+    names = {"LGConv": pyg.LGConv}
+    exec("class Own(LGConv):\n def forward(m, x, edges): return LGConv.forward(m, x, edges)", names)
+    given = inputs()
+    assert_close(converted(names["Own"](), 0.0)(*given), pyg.LGConv()(*given))
+
+
 @pytest.mark.parametrize(
     ("name", "matrices"), [("SchNet", 0), ("PaiNN", 0), ("EGNN", 0), ("MeshGraphNet", 2)]
 )
