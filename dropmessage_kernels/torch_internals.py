@@ -274,7 +274,7 @@ def _answer_hint(context: Any) -> None:
     dynamo_answer[0] = (_hint(value.as_python_constant() if is_known else value.as_fake()),)
 
 
-def may_hold_in_the_example(condition: bool) -> bool:
+def may_hold_in_the_example(condition: bool | torch.SymBool) -> bool:
     """The tracer adds no guard for it."""
     if not is_dynamo_compiling():
         return _hint(condition)

@@ -72,7 +72,8 @@ INLINE void add(T* to, const From* from) {
 // Blanks the rows that begin in some slots, and the empty ones before them or at the graph's end.
 // A blank is 0, or a winner of -1.
 template <int N, class T>
-INLINE void begin_rows(T* whole, const Launch& launch, const int32_t* rows, int64_t slot, int count) {
+INLINE void begin_rows(T* whole, const Launch& launch, const int32_t* rows, int64_t slot,
+                       int count) {
   const int64_t first = slot ? rows[slot - 1] + 1 : 0;
   const int64_t end = slot + count < launch.slots ? rows[slot + count - 1] + 1 : launch.rows;
   __builtin_memset(whole + first * N, -std::is_integral_v<T>, (end - first) * N * sizeof(T));
@@ -87,7 +88,8 @@ INLINE void merge_sum(T* whole, T* piece) {
 
 // Adds staged rows to those of their sources.
 template <class T, int N>
-INLINE void scatter(T* to, const T* staged, const int32_t* source, const int32_t* slots, int count) {
+INLINE void scatter(T* to, const T* staged, const int32_t* source, const int32_t* slots,
+                    int count) {
   constexpr int kAhead = N * sizeof(T) > 512 ? 4 : 16;
   for (int i = -kAhead; i < count; ++i) {
     if (i + kAhead < count) {
@@ -302,7 +304,8 @@ bool run(const Launch& launch) {
       if (const Chunk chunk(launch, rows, i); chunk.resumed >= 0) Kernel::merge(launch, chunk);
     }
     if constexpr (Kernel::kScatters) {
-      const int64_t begin = Chunk(launch, rows, first).first, stop = Chunk(launch, rows, end - 1).end;
+      const int64_t begin = Chunk(launch, rows, first).first,
+                    stop = Chunk(launch, rows, end - 1).end;
       share_out(launch, 0, launch.threads, [&](auto take) {
         take([&](int64_t share) { scatter_share<Kernel>(launch, begin, stop, share); });
       });
