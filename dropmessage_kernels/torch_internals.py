@@ -263,9 +263,9 @@ def _answer_frames(context: Any) -> None:
     dynamo_answer[0] = _frames(frames, [frame.instruction_pointer for frame in frames], folders)
 
 
-def _hint(condition: object) -> bool:
+def _hint(condition: object) -> bool | None:
     hint = condition.node.hint if isinstance(condition, torch.SymBool) else condition
-    return hint is None or bool(hint)
+    return None if hint is None else bool(hint)
 
 
 def _answer_hint(context: Any) -> None:
@@ -274,8 +274,8 @@ def _answer_hint(context: Any) -> None:
     dynamo_answer[0] = (_hint(value.as_python_constant() if is_known else value.as_fake()),)
 
 
-def may_hold_in_the_example(condition: bool | torch.SymBool) -> bool:
-    """The tracer adds no guard for it."""
+def in_the_example(condition: bool) -> bool | None:
+    """None if that depends on the data. The tracer adds no guard for it."""
     if not is_dynamo_compiling():
         return _hint(condition)
     from torch._dynamo.comptime import comptime
@@ -373,5 +373,10 @@ def on_fake_tensors() -> Iterator[None]:
     """New tensors have no memory, and autograd stays in this thread whatever their device."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    with FakeTensorMode(), torch.autograd.set_multithreading_enabled(False):
+    class Mode(FakeTensorMode):
+        # Or, without a GPU, torch 2.11 gives the whole process a device guard that dies with this
+        # thread.
+        avoid_device_init = False
+
+    with Mode(), torch.autograd.set_multithreading_enabled(False):
         yield

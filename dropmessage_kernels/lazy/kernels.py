@@ -125,7 +125,7 @@ def _weight(product: Product, rows_of: Compute, like: Step, edges: int) -> Tenso
 
 def can_reduce(product: Product, how: str, mask: Mask) -> bool:
     # Ties are found by comparing x with the result, which a weight or a mask rules out.
-    is_scaled = bool(product.factors) or mask.seed is not None
+    is_scaled = len(product.factors) > 0 or mask.seed is not None
     shares = how in ("amax", "amin") and not (is_scaled and torch.is_grad_enabled())
     return shares or how in ("sum", "mean", "max", "min")
 

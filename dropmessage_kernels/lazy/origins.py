@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from ..torch_internals import may_hold_in_the_example
+from ..torch_internals import in_the_example
 from .sizes import holds
 
 NARROW = 8
@@ -38,7 +38,7 @@ def is_same(count: int, other: int) -> bool:
     example get no guard: they mean different things, also where they come to be equal."""
     if not torch.compiler.is_compiling():
         return guard_or_false(count == other)
-    return may_hold_in_the_example(count == other) and guard_or_false(count == other)
+    return in_the_example(count == other) is not False and guard_or_false(count == other)
 
 
 def is_among(count: int, counts: Iterable[int]) -> bool:

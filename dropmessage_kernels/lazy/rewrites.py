@@ -57,9 +57,9 @@ def _last_columns(step: Step) -> tuple[int, int] | None:
     entries = step.args[1] if step.op == "index" and step.rows is None else []
     if len(entries) != len(step.columns) + 1 or not all(isinstance(e, list) for e in entries):
         return None
-    start, stop, stride = slice(*entries[-1]).indices(step.parents[0].columns[-1])
-    is_range = stride == 1 and step.columns[:-1] == step.parents[0].columns[:-1]
-    return (start, stop) if is_range and start < stop else None
+    taken = range(step.parents[0].columns[-1])[slice(*entries[-1])]
+    is_range = taken.step == 1 and step.columns[:-1] == step.parents[0].columns[:-1]
+    return (taken.start, taken.stop) if is_range and taken.start < taken.stop else None
 
 
 def _keeps_columns_apart(step: Step) -> bool:

@@ -87,7 +87,7 @@ def _edge_axis(call: Call, rows: Tensor, counts: tuple[int, ...]) -> int | None:
 def is_sent(session: Session, value: Tensor) -> bool:
     """Whether it carries what the running layer has handed to its own `aggregate`, on the edges."""
     call = session.calls[-1]
-    if not (call.sent and call.ends is not None and call.mask_of and value.is_floating_point()):
+    if not call.sent or call.ends is None or call.mask_of is None or not value.is_floating_point():
         return False
     is_on_edges = _edge_axis(call, value, (call.ends.count,)) is not None
     return is_on_edges and session.origin_of(value).sent == call.sent
@@ -279,17 +279,17 @@ def follow(session: Session, use: Use) -> object:
         return session.run(use)
     rows, origin = scatter.rows, session.origin_of(scatter.rows)
     axis = _edge_axis(call, rows, origin.counts) if scatter.axis is None else scatter.axis
-    was_lazy = session.step_of(rows) is not None
-    if axis is None or not (
-        was_lazy or (call.mask_of and is_among(rows.shape[axis], origin.counts))
-    ):
+    was_lazy, has_sums = session.step_of(rows) is not None, call.mask_of is not None
+    if axis is None or not (was_lazy or (has_sums and is_among(rows.shape[axis], origin.counts))):
         return session.run(use)
     target, count = _target(session, scatter, axis), rows.shape[axis]
     key = None if target is None else target.key
     is_message = is_sent(session, rows) and scatter.index is not None
-    if call.is_by_hand and call.mask_of and scatter.accumulates and not is_message:
-        are_edges = is_among(count, origin.counts) and (target or session.sets.is_certain(count))
-        is_message = bool(are_edges and _other_indices(session, scatter, key))
+    if call.is_by_hand and has_sums and scatter.accumulates and not is_message:
+        are_edges = is_among(count, origin.counts) and (
+            target is not None or session.sets.is_certain(count)
+        )
+        is_message = are_edges and len(_other_indices(session, scatter, key)) > 0
         is_message = is_message and not session.is_called_by_an_op()
     found, mask, after = None, KEEP_ALL, Origin(after=origin.after)
     if is_message:

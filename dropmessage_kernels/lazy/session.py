@@ -274,7 +274,7 @@ class Session(Record):
             self.built.append(Built(step.count, step.width, reason))
 
     def is_explained(self) -> bool:
-        return bool(self.calls) and self.calls[-1].is_exact
+        return len(self.calls) > 0 and self.calls[-1].is_exact
 
     def _way(self) -> str:
         return "tiles" if self.why_tiled else "generated" if self.has_run_a_program else "kernel"

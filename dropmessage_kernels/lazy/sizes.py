@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from ..ops.tiles import tile_bytes
-from ..torch_internals import is_traced, may_hold_in_the_example
+from ..torch_internals import in_the_example, is_traced
 
 SMALL_EDGES = 4096
 SMALL_BYTES = 1 << 20
@@ -19,9 +19,8 @@ def holds(comparison: bool, if_unknown: bool = False) -> bool:
     all sizes, so it keeps its example's answer."""
     if not torch.compiler.is_exporting():
         return guard_or_true(comparison) if if_unknown else guard_or_false(comparison)
-    if if_unknown:
-        return may_hold_in_the_example(comparison)
-    return not may_hold_in_the_example(torch.sym_not(comparison))
+    answer = in_the_example(comparison)
+    return if_unknown if answer is None else answer
 
 
 def row_bytes(values: Iterable[object], dim: int) -> int:

@@ -136,7 +136,7 @@ class Visit:
         same = len(before) == len(tensors) and all(
             a is b for a, b in zip(before, tensors, strict=True)
         )
-        return bool(tensors) and not (
+        return len(tensors) > 0 and not (
             same and (self.is_compiled or self.writes[name] == count_writes(*tensors))
         )
 

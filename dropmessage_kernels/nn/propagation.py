@@ -241,7 +241,7 @@ class Stages:
             )
         if not self.is_own:  # for a further chunk of columns
             self.mask, call = self.mask.at_step(self.mask.step + 1), self.call
-            call.mask_of = call.mask_of and _masks(self.layer, self.mask)
+            call.mask_of = None if call.mask_of is None else _masks(self.layer, self.mask)
             call.check()
             call.sent, call.next_number, call.sums = 0, 0, []
         return out

@@ -41,6 +41,7 @@ def assert_close(actual, expected):
 
 
 BREAKS_IN_STOCK = ("HEATConv", "NeighborEmbedding", "RGCNConv", "SuperGATConv")
+BREAKS_IN_STOCK += ("HGTConv",) if torch.__version__ < "2.12" else ()
 
 
 @pytest.mark.parametrize("name", zoo.CLASSES)
