@@ -18,6 +18,7 @@ from .race import Race, Step
 
 WIDTH = 64
 SMALL_NODES, SMALL_EDGES, BATCHES, MOLECULES, RELATIONS = 250, 1000, 30, 32, 4
+UNIFORM = {"uniform": 1, "larger": 10}  # times the nodes and edges; the larger is followed
 LAYERS: dict[str, Callable[[], Any]] = {
     "GATv2Conv": lambda: pyg.GATv2Conv(WIDTH, WIDTH // 4, heads=4),
     "TransformerConv": lambda: pyg.TransformerConv(WIDTH, WIDTH // 4, heads=4),
@@ -83,11 +84,9 @@ def bench_layers(race: Race, load: Load, device: torch.device, name: str) -> Non
 
 def small_graphs(load: Load, kind: str, device: torch.device) -> list[tuple[int, Tensor]]:
     """Each with its number of nodes."""
-    if kind == "uniform":
-        shape = (2, SMALL_EDGES)
-        return [
-            (SMALL_NODES, torch.randint(SMALL_NODES, shape, device=device)) for _ in range(BATCHES)
-        ]
+    if kind in UNIFORM:
+        nodes, shape = SMALL_NODES * UNIFORM[kind], (2, SMALL_EDGES * UNIFORM[kind])
+        return [(nodes, torch.randint(nodes, shape, device=device)) for _ in range(BATCHES)]
     work = load("molecules")
     edge_index = work.edge_index[:, work.edge_index[0] != work.edge_index[1]]
     # A molecule starts at an atom that no bond passes over. Generated graphs are cut anywhere.
@@ -130,8 +129,9 @@ def fresh_steps(name: str, graphs: list[tuple[int, Tensor]]) -> dict[str, Step]:
 
 
 @pytest.mark.parametrize("name", SMALL_LAYERS)
-@pytest.mark.parametrize("kind", ["uniform", "molecules"])
+@pytest.mark.parametrize("kind", ["uniform", "molecules", "larger"])
 def bench_fresh(race: Race, load: Load, device: torch.device, kind: str, name: str) -> None:
     graphs = small_graphs(load, kind, device)
     edges = sum(edge_index.shape[1] for _, edge_index in graphs) // len(graphs)
-    race(fresh_steps(name, graphs), rounds=9, repeats=BATCHES, graph=kind, model=name, edges=edges)
+    facts = {"graph": "uniform" if kind in UNIFORM else kind, "model": name, "edges": edges}
+    race(fresh_steps(name, graphs), rounds=9, repeats=BATCHES, **facts)

@@ -18,7 +18,8 @@ from dropmessage_kernels import backends
 def test_every_benchmark_runs_and_gets_a_table(pytestconfig, tmp_path):
     results, page = tmp_path / "results.jsonl", tmp_path / "page.md"
     chosen = "(arxiv and 16) or 128-both or 1M or build or overhead or variants or kernels"
-    chosen += " or (GAT and not 0k and not flickr) or 1k-16 or (growth and EGNN) or (steps and GCN)"
+    chosen += " or (GAT and not 0k and not flickr and not larger) or larger-LGConv"
+    chosen += " or 1k-16 or (growth and EGNN) or (steps and GCN)"
     chosen += " or silu or small-EGNN or (order and 64) or 0.02 or (epoch and gcn and one)"
     options = ["--shrink=500", "--rounds=1", f"--results={results}", "-k", chosen]
     subprocess.run(
