@@ -142,6 +142,18 @@ def test_its_dropout_has_the_gradient_of_finite_differences(seed):
     properties.test_with_random_dropout_the_gradient_is_the_finite_difference(seed)
 
 
+@pytest.mark.filterwarnings("ignore:.*builds its message matrix")
+@pytest.mark.parametrize("seed", range(1, 6))  # every mode, and both kinds of rate
+def test_a_converted_layer_has_the_mask_of_the_built_matrix(seed):
+    properties.test_the_mask_is_that_of_the_built_matrix(seed)
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("seed", [2, 7, 15])
+def test_a_message_by_hand(seed):
+    properties.test_by_hand_in_each_idiom(seed)
+
+
 def test_the_gather_for_older_tritons(monkeypatch):
     usable(TRITON)
     from dropmessage_kernels.generated import triton_template
@@ -209,6 +221,14 @@ def test_ties_and_what_is_not_finite(monkeypatch, target):
         )
 
     check(monkeypatch, target, body, ("max", "min", "amax", "amin"))
+
+
+@on(CPU, TRITON)
+def test_the_gradient_of_a_tie_reaches_the_right_edges(monkeypatch, target):
+    def body(j, i, e, w, c):
+        return e - e.detach() + e.detach().round()
+
+    check(monkeypatch, target, body, ("max", "amin"))
 
 
 @on(CPU, TRITON)

@@ -98,7 +98,8 @@ def test_it_keeps_what_stock_keeps(seed, precision):
     torch.manual_seed(seed)
     dtype, offset, autocast = PRECISIONS[precision]
     stock, inputs = Random(seed, offset > 0).to(dtype), inputs_for(dtype, offset)
-    ours = dm.convert(copy.deepcopy(stock), 0.0, verbose=False)
+    twin = copy.deepcopy(stock).to(dtype)  # PyG 2.6 copies a lazy weight as float32
+    ours = dm.convert(twin, 0.0, verbose=False)
     orders = (slice(None), inputs[0][1].argsort(stable=True), torch.randperm(EDGES))
     expected = zip(
         *[results(stock, inputs, dtype, autocast, order) for order in orders], strict=True
