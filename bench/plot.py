@@ -40,7 +40,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("picture", type=Path)
     options = parser.parse_args(argv)
-    records = [r for kind in _KINDS for r in read(options.results) if r["benchmark"] == kind]
+    found = [record for record in read(options.results) if "held_to" not in record]
+    records = [record for kind in _KINDS for record in found if record["benchmark"] == kind]
     if not records:
         parser.error(f"{options.results} has no result of bench_steps or bench_tiles")
     draw(records, options.picture)
