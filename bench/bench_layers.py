@@ -133,5 +133,5 @@ def fresh_steps(name: str, graphs: list[tuple[int, Tensor]]) -> dict[str, Step]:
 def bench_fresh(race: Race, load: Load, device: torch.device, kind: str, name: str) -> None:
     graphs = small_graphs(load, kind, device)
     edges = sum(edge_index.shape[1] for _, edge_index in graphs) // len(graphs)
-    facts = {"graph": "uniform" if kind in UNIFORM else kind, "model": name, "edges": edges}
-    race(fresh_steps(name, graphs), rounds=9, repeats=BATCHES, **facts)
+    steps, graph = fresh_steps(name, graphs), "uniform" if kind in UNIFORM else kind
+    race(steps, rounds=9, repeats=BATCHES, graph=graph, model=name, edges=edges)
