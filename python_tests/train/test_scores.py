@@ -7,6 +7,9 @@ import torch
 from sklearn import metrics
 
 from dropmessage_kernels.train import predict, train
+from dropmessage_kernels.train.data.own_graph import load_own_graph
+from dropmessage_kernels.train.defaults import settings_for
+from dropmessage_kernels.train.run import loop
 from dropmessage_kernels.train.tasks import baseline
 from dropmessage_kernels.train.tasks.decision import Decision, decide
 
@@ -26,6 +29,15 @@ def test_the_default_learns_a_rule_on_the_nodes_own_column(options):
     results = train(nodes=nodes, edges=EDGES, label="y", **{"epochs": 30} | options).results
     assert results["settings"]["model"] == "residual"
     assert min(results["test_mean"], results["baseline"]["columns"]) > 0.95
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_default_starts_at_the_classes_shares_and_its_first_steps_stay_near(seed):
+    nodes, share = NODES.assign(y=NODES.id % 10 == 0), np.array([0.1, 0.9])
+    config = settings_for("tables", nodes=nodes, edges=EDGES, label="y", epochs=5)
+    losses, entropy = loop.run(load_own_graph(config), config, seed).losses, -share @ np.log(share)
+    assert losses[0] == pytest.approx(entropy, rel=0.05)
+    assert max(losses) < 2 * entropy
 
 
 def test_unscaled_arrays_train_as_well():

@@ -65,6 +65,9 @@ class Output(Linear):
     def __init__(self, outputs: int, config: Config) -> None:
         super().__init__(config.hidden, outputs)
         self.norm = LayerNorm(config.hidden)
+        # Adam's first step moves all states one way. Through weights of the usual size, the loss
+        # would grow tenfold, and a weak signal be lost for longer than the patience.
+        self.weight.detach().mul_(0.1)
 
     def forward(self, walk: Walk, x: Rows, first: Rows = None) -> Rows:
         return super().forward(walk, walk.each(self.norm, x))
