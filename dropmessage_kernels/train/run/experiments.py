@@ -123,16 +123,20 @@ class Experiments:
                 importance.plot(table, config.metric, file)
         self.mattered = importance.line(table, config.metric)
 
+    def _save_model(self, config: Config, run: loop.Run) -> None:
+        """With its predictions, which are freed before the columns are shuffled."""
+        with torch.no_grad(), config.precision():
+            predictions = run.task.predict(run.model)  # all ranks take part
+        if ranks.is_first():
+            results.write_model(self.folder, config, run.task, run.model)
+            for name in self._tables:
+                results.write_table(self.folder / name, predictions, config.csv_text)
+
     def _save(self, config: Config, run: loop.Run, seconds: float) -> None:
         """The checkpoint has the run's last state by now, so a resumed command does this again."""
         if is_best := run.record["val"] > self._best:
             self._best = run.record["val"]
-            with torch.no_grad(), config.precision():
-                predictions = run.task.predict(run.model)  # all ranks take part
-            if ranks.is_first():
-                results.write_model(self.folder, config, run.task, run.model)
-                for name in self._tables:
-                    results.write_table(self.folder / name, predictions, config.csv_text)
+            self._save_model(config, run)
         content = self.summaries[config]
         if config.command == "compare":
             summaries = list(self.summaries.values())
