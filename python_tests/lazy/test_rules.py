@@ -229,6 +229,15 @@ def test_these_are_gathered_and_right(name, backend):
     assert row.reason
 
 
+def test_a_profiler_that_records_shapes_changes_nothing():
+    def escapes_and_is_built(m, j, i, e, w):
+        return Reversed.apply(j) + j.flip(0)
+
+    for body in (*FUSED.values(), *TILED.values(), *HAZARDS.values(), escapes_and_is_built):
+        with torch.autograd.profiler.profile(record_shapes=True):
+            check(body)
+
+
 def test_scripted_code_gets_real_tensors():
     script = torch.jit.trace(torch.sin, torch.ones(1))
     assert "compiled code" in check(lambda m, j, i, e, w: script(j)).reason
