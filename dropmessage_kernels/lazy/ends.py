@@ -13,7 +13,8 @@ from ..graph.edges import RawEdges
 from ..graph.form import Form
 from ..graph.plan import Plan
 from ..graph.topology import check_count
-from ..mask import PER_SOURCE_MODES, Mask
+from ..mask import KEEP_ALL, PER_SOURCE_MODES, Mask
+from ..ops.linear import gather_reduce
 from ..ops.scatter import mask_rows, row_thresholds
 from ..ops.sinks import send_rows
 from ..torch_internals import is_eager, memory_of
@@ -137,11 +138,19 @@ class Ends:
 
     def reduce(self, messages: Tensor, mask: Mask, how: str) -> Tensor:
         """Masks and reduces such a matrix in one kernel, so that it needs no masked copy."""
-        mask, edge_id, source_id = self._for_rows(messages, mask)
+        return send_rows(self._call_on_rows(*self._for_rows(messages, mask)), messages, how)
+
+    def spread(self, targets: Tensor) -> Tensor:
+        """Each edge's target's row, as the transpose of a sum, so that its gradient is one."""
+        flat = targets.reshape(targets.shape[0], math.prod(targets.shape[1:]))
+        rows = gather_reduce(self._call_on_rows(KEEP_ALL, None, None), flat, transposed=True)
+        return rows if targets.dim() == 2 else rows.view(self.count, *targets.shape[1:])
+
+    def _call_on_rows(self, mask: Mask, edge_id: Tensor | None, source_id: Tensor | None) -> Call:
         targets = self.edge_index.narrow(0, int(not self.flipped), 1)
         raw = RawEdges(targets, None, edge_id, source_id)
         plan = rows_plan(raw, self.nodes["target"], self.backend, self._plan)
-        return send_rows(Call(plan, mask, self.backend), messages, how)
+        return Call(plan, mask, self.backend)
 
 
 def as_rows_of_one(source: Tensor, target: Tensor) -> tuple[Tensor, bool] | None:

@@ -1,6 +1,7 @@
 """Recognises a gather in each of its spellings, and leaves its rows ungathered."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends.interface import REAL
+from ..torch_internals import is_eager
 from . import scatters
 from .edge_sets import End
 from .functions import Use, tensors_in
@@ -102,6 +104,16 @@ def _is_wide(session: Session, gather: Gather, key: object, width: int) -> bool:
     return width > (1 if call.has_summed else MOST_HEADS)
 
 
+def _spread(session: Session, gather: Gather, key: Hashable) -> Tensor | None:
+    """The targets' real rows, if their gradient can be summed by a kernel."""
+    table = gather.table
+    learns = table.requires_grad and torch.is_grad_enabled() and table.dtype in REAL
+    if not (learns and is_eager(table)) or gather.axis or gather.columns:
+        return None
+    ends = session.calls[-1].sorted_by(key, table.shape[0])
+    return None if ends is None else ends.spread(table)
+
+
 def follow(session: Session, use: Use) -> object:
     """None if it is no gather, or one by an index that is lazy itself."""
     gather = _read(session, use)
@@ -150,7 +162,8 @@ def follow(session: Session, use: Use) -> object:
             Built(count, width, f"it gathers in a way that is not followed at {place}")
         )
         origin, session.has_origins = origin._replace(is_built=True), True
-    result = session.run_real(use)
+    result: object = _spread(session, gather, key) if is_plain and is_at_home else None
+    result = session.run_real(use) if result is None else result
     for rows in tensors_in(result):
         session.mark(rows, origin)
     return result

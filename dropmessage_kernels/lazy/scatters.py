@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..backends.interface import REAL
 from ..mask import KEEP_ALL, Mask
+from ..torch_internals import is_eager
 from .edge_sets import End
 from .ends import Ends, drop_rows, is_by_source
 from .functions import Role, Use, tensors_in
@@ -195,7 +196,11 @@ def _reduced(
         return None
     if how in ("max", "min") and mask.seed is None and not _shares_ties_alike(session, rows, out):
         return None
-    if step is not None and (step.is_narrow or step.axis != axis):
+    call, is_narrow = session.calls[-1], step is not None and step.is_narrow
+    if mask.seed is None and axis == 0 and (is_narrow or (step is None and is_eager(rows))):
+        own = call.sorted_by(target.key, target.nodes)
+        return None if own is None else own.reduce(session.real(rows), mask, extremum(how, mask))
+    if step is not None and (is_narrow or step.axis != axis):
         step = None
     if step is not None and not (
         step.modes == read_modes(rows.device) and session.can_compute(step)
@@ -208,8 +213,7 @@ def _reduced(
     if step is None:
         fits = ends.gives_the_mask_of(masking, mask)
         return ends.reduce(rows.movedim(axis, 0), mask, how).movedim(0, axis) if fits else None
-    call, how = session.calls[-1], extremum(how, mask)
-    wanted = [Wanted(how, [dropped(session, step, mask, masking or ends)])]
+    wanted = [Wanted(extremum(how, mask), [dropped(session, step, mask, masking or ends)])]
     step.summed, call.has_summed = found, True
     if found is not None and found.number in call.kept_sums and step.parents:
         wanted.append(Wanted("edges", [step]))
@@ -280,7 +284,9 @@ def follow(session: Session, use: Use) -> object:
     rows, origin = scatter.rows, session.origin_of(scatter.rows)
     axis = _edge_axis(call, rows, origin.counts) if scatter.axis is None else scatter.axis
     was_lazy, has_sums = session.step_of(rows) is not None, call.mask_of is not None
-    if axis is None or not (was_lazy or (has_sums and is_among(rows.shape[axis], origin.counts))):
+    may_be_message = axis is not None and has_sums and is_among(rows.shape[axis], origin.counts)
+    may_be_sorted = axis == 0 and scatter.how and call.ends_for(rows.shape[0]) and is_eager(rows)
+    if axis is None or not (was_lazy or may_be_message or may_be_sorted):
         return session.run(use)
     target, count = _target(session, scatter, axis), rows.shape[axis]
     key = None if target is None else target.key

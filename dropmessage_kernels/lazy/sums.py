@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..mask import Mask
-from ..torch_internals import is_transformed
+from ..torch_internals import is_eager, is_transformed
 from .ends import Ends
 from .origins import is_same
 
@@ -85,6 +85,17 @@ class Call:
     def ends_for(self, count: int) -> Ends | None:
         """Its own edges, if there are so many."""
         return self.ends if self.ends is not None and is_same(self.ends.count, count) else None
+
+    def sorted_by(self, key: Hashable, nodes: int) -> Ends | None:
+        """Its own edges, planned, if that is their targets' index. Their sort then also serves real
+        rows, such as a softmax's, several times as fast as torch's scatter and without atomics.
+        Compiled code could not borrow it."""
+        if self.ends is None or not self.is_lazy or not is_eager():
+            return None
+        if self.ends.end_of(key, nodes) != "target":
+            return None
+        self.ends.plan()
+        return self.ends
 
     def check(self) -> None:
         """Raises if several sums drop by a rate that is meant for one."""

@@ -103,6 +103,7 @@ PROMISED = {
     "shared ties": lambda: pyg.SAGEConv(WIDTH, WIDTH, "max"),
     "relations": lambda: pyg.RGCNConv(WIDTH, WIDTH, 4),
     "a table": Typed,
+    "a softmax": lambda: pyg.TransformerConv(WIDTH, WIDTH // 4, heads=4),
 }
 
 
