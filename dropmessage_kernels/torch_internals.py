@@ -131,6 +131,11 @@ def is_saving_hooked() -> bool:
     return _saving_hooks(True) is not None
 
 
+def is_watched() -> bool:
+    """Whether someone else may keep a reference to an op's result, if only a weak one."""
+    return is_profiled() or is_saving_hooked() or _dispatch_modes() > 0
+
+
 @contextlib.contextmanager
 def autograd_in_a_kernel() -> Iterator[None]:
     """A registered op's kernel runs below autograd, and this lets it use that again."""

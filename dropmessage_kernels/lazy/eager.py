@@ -182,9 +182,11 @@ class Eager(Session):
     def settle(self, step: Step, rows: Tensor) -> Tensor:
         value = self._values.pop(step.number, None)
         if value is not None and self.step_of(value) is step:
-            is_new = all(rows is not parent.rows for parent in step.parents)
-            is_new = is_new and not internals.is_profiled()  # which refers to each op's inputs
-            real = value.become(step.as_given(rows if is_new else rows.view_as(rows)))
+            real = step.as_given(rows)
+            if internals.is_watched() or any(real is parent.rows for parent in step.parents):
+                with internals.without_dispatch_modes():  # `become` needs the only reference
+                    real = real.view_as(real)
+            real = value.become(real)
             rows = real.movedim(step.axis, 0) if step.axis else real
         self._changes, step.behind = self._changes + 1, (-1, [])
         self._read.add(internals.memory_of(rows))

@@ -20,7 +20,7 @@ from ..generated.job import Job, Rows, Run, Tensors
 from ..graph.edges import Edges
 from ..graph.plan import Plan
 from ..mask import KEEP_ALL, Mask
-from ..torch_internals import autograd_in_a_kernel, is_eager, without_modes
+from ..torch_internals import autograd_in_a_kernel, is_eager, without_dispatch_modes, without_modes
 from . import jobs, sinks, traced
 from .rowwise import OPERATIONS
 from .sinks import Part, Sink
@@ -216,4 +216,7 @@ def why_in_tiles(text: str, plan: Plan, backend: str, inputs: list[Tensor]) -> s
     program, numbers = _read(text)
     given = jobs.signature(program.survey, inputs)
     guides = tuple(guide.result._replace(how="sum") for guide in program.guides)
-    return generated.why_not(program.main, Run(plan, backend, numbers), (*given, *guides))
+    with without_dispatch_modes():  # as in the registered op's kernel, which also sorts the graph
+        graph = traced.flatten(Call(plan, KEEP_ALL, backend))
+        run = Run(traced.unflatten(graph, resolve=True)[0].plan, backend, numbers)
+        return generated.why_not(program.main, run, (*given, *guides))

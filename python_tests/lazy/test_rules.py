@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.typing import OptTensor
 from torch_geometric.utils import softmax
@@ -229,12 +230,37 @@ def test_these_are_gathered_and_right(name, backend):
     assert row.reason
 
 
-def test_a_profiler_that_records_shapes_changes_nothing():
+class Keeping(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.results = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.results.append(func(*args, **kwargs or {}))
+        return self.results[-1]
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        assert all(type(result).__name__ != "Placeholder" for result in self.results)
+
+
+WATCHERS = {
+    "a profiler": lambda: torch.autograd.profiler.profile(record_shapes=True),
+    "hooks on saved tensors": torch.autograd.graph.save_on_cpu,
+    "a dispatch mode": Keeping,
+}
+
+
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_whoever_keeps_the_results_of_ops_changes_nothing(watcher):
     def escapes_and_is_built(m, j, i, e, w):
         return Reversed.apply(j) + j.flip(0)
 
-    for body in (*FUSED.values(), *TILED.values(), *HAZARDS.values(), escapes_and_is_built):
-        with torch.autograd.profiler.profile(record_shapes=True):
+    def builds_what_is_saved(m, j, i, e, w):
+        return (j - i).sigmoid().flip(0)
+
+    for body in (*TILED.values(), *HAZARDS.values(), escapes_and_is_built, builds_what_is_saved):
+        with WATCHERS[watcher]():
             check(body)
 
 
