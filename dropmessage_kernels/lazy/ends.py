@@ -141,7 +141,7 @@ class Ends:
         return send_rows(self._call_on_rows(*self._for_rows(messages, mask)), messages, how)
 
     def spread(self, targets: Tensor) -> Tensor:
-        """Each edge's target's row, as the transpose of a sum, so that its gradient is one."""
+        """Each edge's target's row. This transposes `reduce`, so that kernel sums its gradient."""
         flat = targets.reshape(targets.shape[0], math.prod(targets.shape[1:]))
         rows = gather_reduce(self._call_on_rows(KEEP_ALL, None, None), flat, transposed=True)
         return rows if targets.dim() == 2 else rows.view(self.count, *targets.shape[1:])
