@@ -181,7 +181,7 @@ def test_a_step_leaves_no_tensor_to_the_collector(name):
 
     with dm.set_tile_bytes(2048):
         step()
-        while gc.collect():  # what the compiler left in an earlier test takes several rounds
+        while gc.collect():  # an earlier test's garbage may take several rounds
             pass
         gc.set_debug(gc.DEBUG_SAVEALL)
         try:
